@@ -80,12 +80,13 @@ def test_refit(fused, shape):
     torch.testing.assert_close(run(*fused), run(reference, "cpu"))
 
 
-@pytest.mark.parametrize("inputs", [64, 17])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_sweep(fused, shape, inputs):
+@pytest.mark.parametrize("is_full", [True, False])
+@pytest.mark.parametrize("shape", [*SHAPES, (256, 24, 128)])
+def test_sweep(fused, shape, is_full):
     weight, grids = problem(*shape)
+    inputs = min(len(weight), fused[0].SWEEP_WIDTH) if is_full else 17
     order = torch.randperm(len(weight))[:inputs]
-    coupling = 0.1 * torch.randn(80, 80)
+    coupling = 0.1 * torch.randn(inputs + 16, inputs + 16)
 
     def run(loops, device):
         targets = (weight[order] * 1.01).to(device)

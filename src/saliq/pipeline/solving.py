@@ -251,7 +251,7 @@ class _BlockSolver:
         start = 0
         for name in linears:
             if (moments := self._guidance.moments.get(name)) is not None:
-                yield Bands(start, moments.to(self._run.device, torch.float32))
+                yield Bands(start, moments.to(self._run.device).float())
             start += self._run.weights[name].shape[1]
 
     def _sharing(self, weight: Tensor) -> Team:

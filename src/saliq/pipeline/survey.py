@@ -2,12 +2,13 @@
 
 The gradient that goes back is that of a random change of the logits, drawn so that its moments
 are the curvature of the KL (the Fisher information). One block is in memory at a time. The way
-forward is redone after an interruption; the way back goes on from the last block.
+forward is redone after an interruption; the way back goes on from the last stored gradients.
 """
 
 import contextlib
 import math
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -36,7 +37,7 @@ from saliq.pipeline.journal import intact_record, read_tensors
 from saliq.pipeline.paging import Pager
 from saliq.pipeline.plan import Plan
 from saliq.pipeline.progress import Progress
-from saliq.pipeline.snapshots import Snapshots
+from saliq.pipeline.snapshots import CatchUp, Snapshots
 from saliq.pipeline.streams import Batch
 from saliq.pipeline.workspace import Workspace
 from saliq.solver.allocation import MEASURED_WIDTH
@@ -51,8 +52,9 @@ class _Shelved:
     def __init__(self, entry: Entering, path: Path) -> None:
         self._block, self._path = entry.block, path
         leaves, self._layout = tree_flatten((entry.args, entry.kwargs))
+        # Casting is left to the device, here and below: a move that casts does so on the host.
         states = {
-            str(place): leaf.to("cpu", torch.bfloat16, copy=True).contiguous()
+            str(place): leaf.bfloat16().contiguous().cpu()
             for place, leaf in enumerate(leaves)
             if isinstance(leaf, Tensor)
             and (leaf.shape, leaf.dtype) == (entry.hidden.shape, torch.float32)
@@ -63,7 +65,7 @@ class _Shelved:
     def take(self, device: torch.device) -> Entering:
         leaves = copied(self._rest)
         for place, states in load_file(self._path).items():
-            leaves[int(place)] = states.to(device, torch.float32)
+            leaves[int(place)] = states.to(device).float()
         self._path.unlink()
         return Entering(self._block, *tree_unflatten(leaves, self._layout))
 
@@ -102,6 +104,7 @@ class Survey:
         self._folder = workspace.folder / _FOLDER
         self._snapshots = Snapshots(self._folder, batch_tokens=1)
         self._shelved: dict[tuple[int, int], _Shelved] = {}
+        self._catch_up = CatchUp(worked=0.0)
         self._has_warned = False
 
     def _path(self, block: Block, part: str) -> Path:
@@ -218,8 +221,17 @@ class Survey:
             self._has_warned = True
             return gradient  # The residual stream carries it past the block.
 
+    def _snapshot_is_due(self, block: Block, gradients: dict[int, Tensor], seconds: float) -> bool:
+        catch_up = self._catch_up
+        catch_up.worked += seconds
+        catch_up.replay += seconds
+        size = sum(self._team.gather(sum(gradient.nbytes for gradient in gradients.values())))
+        if is_due := self._team.lead(block.index > 0 and catch_up.snapshot_is_due(size)):
+            catch_up.replay = 0.0
+        return is_due
+
     def _go_back(self, block: Block, gradients: dict[int, Tensor]) -> None:
-        done = len(self._source.blocks) - block.index
+        started, done = time.perf_counter(), len(self._source.blocks) - block.index
         with self._staged(block) as run:
             plain = [n for g in run.groups if not g.is_routed for n in g.consumers]
             guided = [n for n in plain if n not in run.experts and self._effort == "best"]
@@ -235,12 +247,14 @@ class Survey:
 
                 entry = self._shelved.pop((block.index, row)).take(self._device)
                 gradients[row] = self._pulled_back(run, entry, gradient, tap).nan_to_num(0, 0, 0)
-                self._snapshots.add(done, row, [gradients[row].cpu()])
             found, damage = moments.finish("best"), meter.finish() if meter else {}
-        self._snapshots.collect(self._team)
+        if self._snapshot_is_due(block, gradients, time.perf_counter() - started):
+            for row, gradient in gradients.items():
+                self._snapshots.add(done, row, [gradient.cpu()])
+            self._snapshots.collect(self._team)
         if self._team.is_leader:
             path = self._path(block, "moments")
-            write_tensors(path, {n: m.to("cpu", torch.bfloat16) for n, m in found.items()})
+            write_tensors(path, {n: m.bfloat16().cpu() for n, m in found.items()})
             measured = {name: value for name, value in damage.items() if 0 < value < math.inf}
             record = {"damage": measured, "digests": {path.name: file_digest(path)}}
             write_json(self._path(block, "json"), record)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from saliq.core.capture import between_captures
+
 Item = TypeVar("Item")
 
 _COPYING_THREADS = 4
@@ -51,8 +53,9 @@ class Transfers:
     def _upload(self, tensor: Tensor) -> Tensor:
         if self._stream is None:
             return copied(tensor, self._device)
-        with torch.cuda.stream(self._stream):
-            return tensor.pin_memory().to(self._device, non_blocking=True)
+        pinned = tensor.pin_memory()
+        with torch.cuda.stream(self._stream), between_captures:
+            return pinned.to(self._device, non_blocking=True)
 
     def uploaded(self, tensors: Any) -> Any:
         copies = self._copiers.map(self._upload, tree_leaves(tensors))

@@ -5,7 +5,7 @@ the moments of the gradient at the outputs, an error `E` costs `tr(Eᵀ H E G)`,
 feedback across outputs as `H` does across inputs (YAQA: Tseng et al., 2025).
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from saliq.core.weight import QuantizedWeight
 from saliq.solver import cholesky, stacks
 from saliq.solver.curvature import mean_or_one
+from saliq.solver.replay import Rounding, repeated
 
 _DAMPING, _MEAN_DAMPING = 0.4, 0.02
 _TRIED_DAMPINGS = (0.1, 0.2, 0.4, 0.8)
@@ -149,13 +150,33 @@ class _Schedule:
         place.copy_(misses.reshape(place.shape))
 
 
+def _rounded_turns(
+    aim: Tensor, scale: Tensor, guides: Sequence[Bands], turns: int, rounded: Rounding
+) -> Iterator[tuple[Tensor, QuantizedWeight]]:
+    """Each turn's outputs, and their rounded weight."""
+    schedules = [_Schedule(bands, aim, turns) for bands in guides]
+    most = sum(len(bands.moments) * -(-bands.width // turns) for bands in guides)
+    with repeated(rounded, aim, most) as rounded_again:
+        for turn in range(turns):
+            outputs = [schedule.outputs(turn) for schedule in schedules]
+            if not len(place := torch.cat(outputs)):
+                continue
+            wanted = aim[:, place].mul_(scale[:, None])
+            shifts = (schedule.shifts(turn) for schedule in schedules)
+            part = rounded_again(wanted + torch.cat([*shifts]).T)
+            misses = (wanted.T - part.dequantize()).split([len(own) for own in outputs])
+            for schedule, own in zip(schedules, misses, strict=True):
+                schedule.record(turn, own)
+            yield place, part
+
+
 def round_in_turns(
     aim: Tensor,
     scale: Tensor,
     guides: Sequence[Bands],
     turns: int,
     outputs_at_once: int,
-    rounded: Callable[[Tensor], QuantizedWeight],
+    rounded: Rounding,
 ) -> QuantizedWeight:
     """`aim` `[in, out]` times `scale`, of which `rounded` is given some outputs at a time."""
     places, parts = [], []
@@ -167,16 +188,7 @@ def round_in_turns(
             parts.append(rounded(aim[:, at:end] * scale[:, None]))
     # A turn is a fraction of a set, so a set may be larger than what is rounded at once.
     for chosen in _sets(guides, 2 * outputs_at_once):
-        schedules = [_Schedule(bands, aim, turns) for bands in chosen]
-        for turn in range(turns):
-            outputs = [schedule.outputs(turn) for schedule in schedules]
-            if not len(place := torch.cat(outputs)):
-                continue
-            wanted = aim[:, place].mul_(scale[:, None])
-            part = rounded(wanted + torch.cat([schedule.shifts(turn) for schedule in schedules]).T)
-            misses = (wanted.T - part.dequantize()).split([len(own) for own in outputs])
-            for schedule, own in zip(schedules, misses, strict=True):
-                schedule.record(turn, own)
+        for place, part in _rounded_turns(aim, scale, chosen, turns, rounded):
             places.append(place)
             parts.append(part)
     natural = torch.cat(places).argsort()

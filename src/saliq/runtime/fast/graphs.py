@@ -1,7 +1,6 @@
 """Running a pass: on a GPU as a CUDA graph, and on a CPU from a tape, one for each shape."""
 
 import functools
-import gc
 import logging
 import threading
 import warnings
@@ -12,6 +11,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from saliq.core.capture import capturing, side_stream
 from saliq.core.errors import first_line
 from saliq.kernels.problem import is_exact
 from saliq.kernels.tape import DivergedError, Tape
@@ -179,18 +179,8 @@ class Runner:
             with _never_waiting():
                 slot.forward()
             side.synchronize()
-            with _without_collection():
-                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                try:
-                    return graph, slot.forward()
-                finally:
-                    graph.capture_end()
-
-
-@functools.cache
-def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for every stream that it has met."""
-    return torch.cuda.Stream(device)
+            with capturing(graph, pool):
+                return graph, slot.forward()
 
 
 @contextmanager
@@ -206,15 +196,3 @@ def _never_waiting() -> Iterator[None]:
     if any("called a synchronizing" in str(warning.message) for warning in caught):
         torch.cuda.current_stream().synchronize()
         raise UnsuitedError("its forward pass waits for the GPU")
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Freeing another model's graph would spoil this capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from saliq.runtime.fast.graphs import side_stream
+from saliq.core.capture import side_stream
 from saliq.runtime.fast.path import FastPath, Reading, cache_in, last_positions, text_positions
 from saliq.runtime.room import Room, settled
 

@@ -1,5 +1,6 @@
-"""The inner loops in Triton. A program owns a tile of outputs, one output to a thread."""
+"""The inner loops in Triton. A program owns a tile of outputs."""
 
+import functools
 import math
 
 import torch
@@ -7,13 +8,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from saliq.core.devices import has_fast_bfloat16
 from saliq.solver import stacks
 from saliq.solver.loops.reference import LARGEST_STEP, SMALLEST_STEP
 
 NAME = "triton"
-SWEEP_WIDTH = 64
+SWEEP_WIDTH = 128
 _TILE = 128
-_SWEEP_TILE = 32
+_REFIT_TILE = 32
+_SWEEP_ROWS = _SWEEP_TILE = 16
 
 
 @triton.jit
@@ -189,7 +192,8 @@ def _sweep(
     coupling_column: int,
     n: int,
     MAX_CODE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     layer = tl.program_id(1).to(tl.int64)
@@ -200,42 +204,34 @@ def _sweep(
     zeros += layer * grid_stride
     groups += layer * group_stride
     codes += layer * code_stride
-    outputs = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    inside = outputs < n
-    earlier = tl.arange(0, WIDTH)
-    misses = tl.zeros((WIDTH, TILE), tl.float32)
-    cell = tl.load(groups) * n + outputs
-    step = tl.load(steps + cell, inside, 1.0)
-    zero = tl.load(zeros + cell, inside, 0.0)
-    anchor = tl.load(anchors + outputs, inside, 0.0)
-    target = tl.load(targets + outputs, inside, 0.0)
-    pulls = tl.zeros((WIDTH,), tl.float32)
-    group = tl.load(groups + tl.minimum(1, inputs - 1))
-    for k in range(inputs):
-        # Inputs are strictly sequential, so the next one's loads are started before this one's sum.
-        ahead = tl.minimum(k + 1, inputs - 1)
-        next_step = tl.load(steps + group * n + outputs, inside, 1.0)
-        next_zero = tl.load(zeros + group * n + outputs, inside, 0.0)
-        next_anchor = tl.load(anchors + ahead * n + outputs, inside, 0.0)
-        next_target = tl.load(targets + ahead * n + outputs, inside, 0.0)
-        row = coupling + ahead * coupling_row
-        next_pulls = tl.load(row + earlier * coupling_column, earlier < ahead, 0.0)
-        group = tl.load(groups + tl.minimum(k + 2, inputs - 1))
-
-        chosen = _levels(
-            tl.div_rn(target + tl.sum(pulls[:, None] * misses, 0), step), zero, MAX_CODE
-        )
-        tl.store(codes + k * n + outputs, (chosen + zero).to(tl.uint8), inside)
-        misses = tl.where((earlier == k)[:, None], (anchor - chosen * step)[None, :], misses)
-        step, zero, anchor, target, pulls = (
-            next_step,
-            next_zero,
-            next_anchor,
-            next_target,
-            next_pulls,
-        )
-    places = earlier[:, None] * n + outputs[None, :]
-    tl.store(targets + places, misses, (earlier < inputs)[:, None] & inside[None, :])
+    outputs = (tl.program_id(0) * TILE + tl.arange(0, TILE))[None, :]
+    local = tl.arange(0, ROWS)
+    for start in range(0, inputs, ROWS):
+        rows = (start + local)[:, None]
+        places, inside = rows * n + outputs, (rows < inputs) & (outputs < n)
+        cells = tl.load(groups + rows, rows < inputs, 0) * n + outputs
+        step = tl.load(steps + cells, inside, 1.0)
+        zero = tl.load(zeros + cells, inside, 0.0)
+        anchor = tl.load(anchors + places, inside, 0.0)
+        moved = tl.load(targets + places, inside, 0.0)
+        pulls = coupling + rows * coupling_row
+        for first in range(0, start, ROWS):
+            earlier = first + local
+            pull = tl.load(pulls + earlier[None, :] * coupling_column, rows < inputs, 0.0)
+            missed = tl.load(targets + earlier[:, None] * n + outputs, outputs < n, 0.0)
+            moved = tl.dot(pull, missed, moved, input_precision=PRECISION)
+        # Inputs are strictly sequential, so this chain stores nothing, and all its loads go first.
+        inverse = 1.0 / step
+        for k in tl.static_range(ROWS - 1):
+            misses = anchor - _levels(moved * inverse, zero, MAX_CODE) * step
+            miss = tl.sum(tl.where(local[:, None] == k, misses, 0.0), 0)
+            is_later = (local[:, None] > k) & (rows < inputs)
+            moved += tl.load(pulls + (start + k) * coupling_column, is_later, 0.0) * miss[None, :]
+        chosen = _levels(moved * inverse, zero, MAX_CODE)
+        tl.debug_barrier()  # Every thread has read its targets.
+        tl.store(codes + places, (chosen + zero).to(tl.uint8), inside)
+        tl.store(targets + places, anchor - chosen * step, inside)
+        tl.debug_barrier()  # Other threads read these misses.
 
 
 def extremes(weight: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -281,9 +277,16 @@ def refit(
     (layer_stride,) = set(map(stacks.layer_stride, (levels, responses, errors)))
     assert pulls.is_contiguous() and diagonal.stride(-1) == step.stride(-1) == 1
     strides = layer_stride, *((diagonal.stride(0), step.stride(0)) if stack else (0, 0))
-    _refit[triton.cdiv(outputs, _SWEEP_TILE), math.prod(stack)](
-        *given, *strides, width, outputs, SMALLEST_STEP, LARGEST_STEP, 64, _SWEEP_TILE
+    _refit[triton.cdiv(outputs, _REFIT_TILE), math.prod(stack)](
+        *given, *strides, width, outputs, SMALLEST_STEP, LARGEST_STEP, 64, _REFIT_TILE
     )
+
+
+@functools.cache
+def _exact_products(device: torch.device) -> str:
+    """Three TF32 products are nearly as exact as one in float32, and faster."""
+    has_tf32 = device.type == "cuda" and not torch.version.hip and has_fast_bfloat16(device)
+    return "tf32x3" if has_tf32 else "ieee"
 
 
 def sweep(
@@ -302,7 +305,8 @@ def sweep(
     given = targets, anchors, coupling, steps, zeros, groups, codes
     strides = map(stacks.layer_stride, (targets, anchors, steps, codes))
     walk = (groups.stride(0), *coupling.stride()) if stack else (0, 0, *coupling.stride())
+    sizes = _exact_products(targets.device), _SWEEP_ROWS, _SWEEP_TILE
     # One warp to a program: its threads never wait for each other.
     _sweep[triton.cdiv(outputs, _SWEEP_TILE), math.prod(stack)](
-        *given, *strides, inputs, *walk, outputs, max_code, SWEEP_WIDTH, _SWEEP_TILE, num_warps=1
+        *given, *strides, inputs, *walk, outputs, max_code, *sizes, num_warps=1, num_stages=1
     )

@@ -1,0 +1,42 @@
+"""Recording a GPU's work as a CUDA graph."""
+
+import functools
+import gc
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+# During a capture PyTorch cannot free cached memory. A thread that may need it to takes this.
+between_captures = threading.RLock()
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
+    """On the current stream, which must be a side stream. Other threads may go on working."""
+    with between_captures, _without_collection():
+        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing another graph would spoil a capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()

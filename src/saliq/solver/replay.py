@@ -1,0 +1,80 @@
+"""Rounding many equal sets of outputs on a GPU, for the price of launching one.
+
+A turn is thousands of small kernels, which take longer to launch than to run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from saliq.core.capture import between_captures, capturing, side_stream
+from saliq.core.weight import QuantizedWeight
+
+Rounding = Callable[[Tensor], QuantizedWeight]
+
+# Rows of this many floats suit the fastest matrix products.
+_ALIGNMENT = 16
+
+
+@functools.cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """With cuBLAS's workspace made already, as it would keep the first graph's memory alive."""
+    with torch.cuda.stream(stream := side_stream(device, "capturing")):
+        square = torch.ones(_ALIGNMENT, _ALIGNMENT, device=device)
+        torch.mm(square, square)
+    return stream
+
+
+class _Replayed:
+    def __init__(self, rounded: Rounding, weight: Tensor) -> None:
+        self._rounded, self._weight = rounded, weight
+        self._calls = 0
+        self._pool: torch.cuda.MemPool | None = None
+        self._captured: tuple[torch.cuda.CUDAGraph, QuantizedWeight] | None = None
+
+    def __call__(self, weight: Tensor) -> QuantizedWeight:
+        outputs = slice(weight.shape[1])
+        self._weight[:, outputs] = weight
+        self._calls += 1
+        if self._calls == 2:  # The first has compiled the kernels and filled the caches.
+            self._capture()
+        if self._captured is None:
+            return self._rounded(self._weight).rows(outputs)
+        graph, result = self._captured
+        graph.replay()
+        return result.rows(outputs).mapped(Tensor.clone)
+
+    def _capture(self) -> None:
+        graph, self._pool = torch.cuda.CUDAGraph(), torch.cuda.MemPool()
+        stream = _capturing_stream(self._weight.device)
+        # A capture cannot draw on cached memory. Launching gives the same bits, only later.
+        with (
+            contextlib.suppress(torch.OutOfMemoryError),
+            torch.cuda.stream(stream),
+            capturing(graph, self._pool.id),
+        ):
+            self._captured = graph, self._rounded(self._weight)
+        del graph
+        if self._captured is None:
+            self.close()
+
+    def close(self) -> None:
+        """A pool that goes after its graph gives its memory back at once."""
+        torch.cuda.current_stream(self._weight.device).synchronize()
+        with between_captures:
+            self._captured = None
+            self._pool = None
+
+
+@contextlib.contextmanager
+def repeated(rounded: Rounding, like: Tensor, most_outputs: int) -> Iterator[Rounding]:
+    """`rounded`, for weights `[in, out]` with the inputs of `like`. Outputs must be independent."""
+    if not like.is_cuda:
+        yield rounded
+        return
+    padded = like.new_zeros(len(like), -(-most_outputs // _ALIGNMENT) * _ALIGNMENT)
+    with contextlib.closing(_Replayed(rounded, padded)) as replayed:
+        yield replayed

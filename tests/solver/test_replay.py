@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from saliq.core.scheme import Scheme
+from saliq.solver import replay, rounding
+from saliq.solver.curvature import Curvature
+from saliq.solver.statistics import Accumulator
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def rounded():
+    torch.manual_seed(0)
+    accumulator = Accumulator(torch.zeros(256, 8, device="cuda"), torch.float32)
+    accumulator.add(torch.randn(600, 256, device="cuda").cumsum(1), None, None)
+    curvature = Curvature(accumulator.finish())
+
+    def function(weight):
+        function.calls += 1
+        return rounding.round_with_feedback(weight, curvature, Scheme(4, 128))
+
+    function.calls = 0
+    return function
+
+
+def in_turns(rounded, weights):
+    with replay.repeated(rounded, weights[0], 48) as again:
+        parts = [again(weight) for weight in weights]
+    return [part.dequantize() for part in parts]
+
+
+def launched(rounded, weights):
+    padded = [torch.nn.functional.pad(weight, (0, 48 - weight.shape[1])) for weight in weights]
+    return [rounded(p).dequantize()[: w.shape[1]] for p, w in zip(padded, weights, strict=True)]
+
+
+def random_weights():
+    return [torch.randn(256, outputs, device="cuda") for outputs in (40, 48, 33, 48, 1)]
+
+
+def test_a_replay_gives_the_bits_of_a_launch(rounded):
+    replayed = in_turns(rounded, weights := random_weights())
+    assert rounded.calls == 2
+    torch.testing.assert_close(replayed, launched(rounded, weights), rtol=0, atol=0)
+
+
+def test_a_capture_without_room_gives_way_to_launches(rounded):
+    def cramped(weight):
+        result = rounded(weight)
+        if torch.cuda.is_current_stream_capturing():
+            torch.empty(1 << 40, device="cuda")
+        return result
+
+    found = in_turns(cramped, weights := random_weights())
+    assert rounded.calls == len(weights) + 1
+    torch.testing.assert_close(found, launched(rounded, weights), rtol=0, atol=0)
+
+
+def test_a_graphs_memory_is_given_back(rounded):
+    weights, reserved = random_weights(), []
+    for _ in range(4):
+        in_turns(rounded, weights)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
