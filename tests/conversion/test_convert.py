@@ -115,6 +115,19 @@ def test_quantize_refuses_an_unfit_format_before_any_work(tmp_path, wide):
     assert not (tmp_path / "a").exists()
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_codes_that_stay_in_compressed_tensors_are_not_unpacked(tmp_path, monkeypatch, symmetric):
+    monkeypatch.delattr(PackedCheckpoint, "read")
+    source = save_tiny(tmp_path / "source")
+    first = quantized(tmp_path / "a", source, bits=3, symmetric=symmetric)
+    convert(first, tmp_path / "b", "compressed-tensors")
+    assert_same_tensors(tmp_path / "b", first)
+    steps = all_tensors(first)[f"{DOWN}.weight_scale"]
+    edit_tensors(tmp_path / "b", {f"{DOWN}.weight_scale": steps * torch.nan})
+    with pytest.raises(ModelError, match="holds NaN"):
+        convert(tmp_path / "b", tmp_path / "c", "compressed-tensors")
+
+
 def test_zero_points_are_never_dropped_on_a_declaration(tmp_path):
     save_packed(tmp_path / "a", tiny_model(**WIDE))
     edit_entry(tmp_path / "a", zero_point=False)

@@ -111,6 +111,13 @@ class PackedCheckpoint:
         with self._reading(layer, tensors):
             return self.layout.decode_grid(tensors, self.schemes[layer])
 
+    def read_encoded(self, layer: str) -> dict[str, Tensor]:
+        """A layer's tensors as they are stored, once its grid has been checked."""
+        tensors = self._stored(layer)
+        with self._reading(layer, tensors):
+            self.layout.decode_grid(tensors, self.schemes[layer])
+        return tensors
+
     def contradictions(self) -> list[str]:
         """What the configuration declares, but the tensors do not bear out."""
         if (declared := self.declared) is None:

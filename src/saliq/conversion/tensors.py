@@ -120,8 +120,16 @@ class Repacked(_Producer):
             else:
                 yield name, {name: self._read(name)}
 
+    def _encoded(self, layer: str) -> dict[str, Tensor]:
+        packed, scheme = self.packed, self._schemes[layer]
+        is_alike = (packed.format, packed.schemes[layer]) == (self._layout.format, scheme)
+        parts = {part: info.dtype for part, info in packed.parts(layer).items()}
+        if is_alike and self._layout.is_as_encoded(parts, scheme):
+            return packed.read_encoded(layer)
+        return self._layout.encode(packed.read(layer), scheme)
+
     def _layer(self, layer: str, has_bias: bool) -> dict[str, Tensor]:
-        tensors = self._layout.encode(self.packed.read(layer), self._schemes[layer])
+        tensors = self._encoded(layer)
         if has_bias:
             bias = self._read(f"{layer}.bias")
             like_steps = bias.to(tensors[self._layout.steps_part].dtype)

@@ -3,6 +3,8 @@
 Its signed values are stored plus half their range, which makes them our codes.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -55,6 +57,10 @@ class PackQuantized(Layout):
         if not scheme.symmetric:
             tensors[ZEROS_PART] = bitstream.pack(weight.zeros.mT, scheme.bits).mT.contiguous()
         return tensors
+
+    def is_as_encoded(self, parts: Mapping[str, torch.dtype], scheme: Scheme) -> bool:
+        written = {part: slot.dtype for part, slot in self.slots(1, 1, scheme).items()}
+        return parts == written
 
     def decode(self, tensors: Tensors, scheme: Scheme) -> QuantizedWeight:
         codes = bitstream.unpack(tensors["weight_packed"], scheme.bits)

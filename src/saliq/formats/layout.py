@@ -57,6 +57,10 @@ class Layout(ABC):
     def decode_grid(self, tensors: Tensors, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """Steps and zero points `[out, groups]`, without the cost of unpacking the codes."""
 
+    def is_as_encoded(self, parts: Mapping[str, torch.dtype], scheme: Scheme) -> bool:
+        """Whether decoding a layer with these parts and encoding it is sure to change nothing."""
+        return False
+
     def obstacle(self, outputs: int, inputs: int, scheme: Scheme) -> str | None:
         """Why a layer of this size cannot be stored, if it cannot."""
         if scheme.bits not in self.widths:

@@ -26,6 +26,12 @@ class NoGradientError(Exception):
     """The model's code cannot be run backwards."""
 
 
+def pulled_back(outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+    """On this thread: autograd's own would need another cuBLAS workspace, and warn of it."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(outputs, leaves, gradient, materialize_grads=True)
+
+
 class _Tapped(torch.autograd.Function):
     """Keeps the weight as it is stored, where autograd would keep a cast copy of every one."""
 
@@ -100,8 +106,7 @@ class Tape:
 
     def rewind(self, outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         """Returns the gradient at `leaves`."""
-        wanted = (*leaves, self._anchor)
-        return torch.autograd.grad(outputs, wanted, gradient, materialize_grads=True)[:-1]
+        return pulled_back(outputs, gradient, *leaves, self._anchor)[:-1]
 
 
 class GradientMoments:

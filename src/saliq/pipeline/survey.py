@@ -32,7 +32,7 @@ from saliq.pipeline.block import BlockRun
 from saliq.pipeline.budget import release_heap
 from saliq.pipeline.damage import DamageMeter
 from saliq.pipeline.ends import outer_weights, running
-from saliq.pipeline.gradients import GradientMoments, NoGradientError, Tap, Tape
+from saliq.pipeline.gradients import GradientMoments, NoGradientError, Tap, Tape, pulled_back
 from saliq.pipeline.journal import intact_record, read_tensors
 from saliq.pipeline.paging import Pager
 from saliq.pipeline.plan import Plan
@@ -203,9 +203,9 @@ class Survey:
             logits = getattr(cast(Finished, batch.lanes[0].resume(given)).output, "logits", None)
         if logits is None or not logits.requires_grad:
             return torch.randn(leaf.shape, generator=random, device=self._device)
-        return torch.autograd.grad(logits, leaf, _random_change(logits, random))[0]
+        return pulled_back(logits, _random_change(logits, random), leaf)[0]
 
-    def _pulled_back(self, run: BlockRun, entry: Entering, gradient: Tensor, tap: Tap) -> Tensor:
+    def _through_block(self, run: BlockRun, entry: Entering, gradient: Tensor, tap: Tap) -> Tensor:
         tape = Tape(run, tap)
         try:
             with tape.recording():
@@ -246,7 +246,7 @@ class Survey:
                         meter.add(name, inputs, at_outputs)
 
                 entry = self._shelved.pop((block.index, row)).take(self._device)
-                gradients[row] = self._pulled_back(run, entry, gradient, tap).nan_to_num(0, 0, 0)
+                gradients[row] = self._through_block(run, entry, gradient, tap).nan_to_num(0, 0, 0)
             found, damage = moments.finish("best"), meter.finish() if meter else {}
         if self._snapshot_is_due(block, gradients, time.perf_counter() - started):
             for row, gradient in gradients.items():
