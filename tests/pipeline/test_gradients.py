@@ -106,6 +106,26 @@ def test_best_resumes_in_the_survey_and_after_it(best, source, out, failing_at, 
     assert weight_bytes(out) == best[1]
 
 
+@pytest.mark.parametrize(("stored_after", "redone"), [(2, [1, 0]), (None, [2, 1, 0])])
+def test_the_survey_goes_back_from_its_last_stored_gradients(
+    best, source, out, monkeypatch, stored_after, redone
+):
+    surveyed = []
+
+    def is_due(_self, block, *_):
+        surveyed.append(block.index)
+        if surveyed == [2, 1, 0]:
+            raise KeyboardInterrupt
+        return block.index == stored_after
+
+    monkeypatch.setattr(survey.Survey, "_snapshot_is_due", is_due)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, out, effort="best")
+    quantize(source, out, effort="best")
+    assert surveyed[3:] == redone
+    assert weight_bytes(out) == best[1]
+
+
 def test_code_that_cannot_run_backwards_is_still_quantized(source, out, monkeypatch, capsys):
     def refuse(*_):
         raise RuntimeError("derivative is not implemented")
