@@ -244,7 +244,7 @@ def test_compressed_pickle(pickled, refused):
         ({"rms_norm_eps": -1.0}, "`rms_norm_eps` must be finite and not negative"),
         ({"rms_norm_eps": float("nan")}, "`rms_norm_eps` must be a number"),
         ({"rope_parameters": {"rope_theta": 0}}, "`rope_parameters.rope_theta` must be positive"),
-        ({"hidden_act": "sparkle"}, "sparkle"),
+        ({"hidden_act": "sparkle"}, "'sparkle' was not found"),
         ({"dtype": "float17"}, "float17"),
     ],
     ids=str,

@@ -31,5 +31,10 @@ class TeamError(SaliqError):
 
 def first_line(error: BaseException) -> str:
     """The gist of another library's exception, to quote in one of ours."""
-    lines = str(error).strip().splitlines()
+    text = str(error)
+    if isinstance(error, KeyError) and len(error.args) == 1:
+        # Its text is only the quoted key, unless a library has put a sentence in the key's place.
+        (key,) = error.args
+        text = key if isinstance(key, str) and " " in key else f"{key!r} was not found"
+    lines = text.strip().splitlines()
     return lines[0] if lines else type(error).__name__
