@@ -1,12 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt
-OLDEST := transformers==5.17.0 huggingface_hub==1.33.0 tokenizers==0.23.2 httpx httpcore
-OLDEST_TESTS := tests/pipeline/test_stored.py tests/pipeline/test_mixtures.py \
-	tests/runtime/test_generate_command.py
+# A process for each core is faster on tiny models than threads are.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo setup test test-consumers test-oldest lint
+.PHONY: demo setup test test-slow test-gpu test-consumers test-oldest test-wheel test-systems lint
 
 demo: .venv/runs
 	$(BIN)/saliq quantize $(DEMO_MODEL) demo-output --samples 16
@@ -14,17 +13,31 @@ demo: .venv/runs
 
 setup: .venv/develops
 
-# A process for each core is faster on tiny models than threads are.
 test: .venv/develops
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) -m 'not slow and not consumers' $(ARGS)
+
+test-slow: .venv/develops
+	$(PYTEST) -m 'slow and not consumers' $(ARGS)
+
+# The tests that run on any device take the GPU too, so these are all but the other engines'.
+test-gpu: .venv/develops
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "PyTorch sees no GPU."'
+	$(PYTEST) $(ARGS)
 
 test-consumers: .venv/develops
 	PYTHON=$(BIN)/python tests/consumers/run $(ARGS)
 
-# The main job on the oldest transformers that is supported.
-test-oldest: .venv/oldest
-	PYTHONPATH=.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
-		$(BIN)/python -m pytest -p no:cacheprovider $(OLDEST_TESTS)
+# Tests that use each dependency, with all but torch at the floor that pyproject.toml states.
+test-oldest: .venv/oldest/installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 \
+		.venv/oldest/bin/python -m pytest -p no:cacheprovider @.ci/oldest-tests.txt $(ARGS)
+
+test-wheel: .venv/develops
+	OMP_NUM_THREADS=1 .ci/wheel
+
+# Finds every dependency's wheel for macOS and for Windows.
+test-systems: .venv/develops
+	$(BIN)/python .ci/other_systems.py
 
 lint: .venv/develops
 	$(BIN)/ruff check .
@@ -32,8 +45,9 @@ lint: .venv/develops
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv/oldest: | .venv/develops
-	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ $(OLDEST)
+.venv/oldest/installed: .ci/oldest.py .venv/develops
+	$(BIN)/python .ci/oldest.py $(@D)
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,23 +1,18 @@
-"""Draw the README's chart from the figures in docs/benchmarks.md.
+"""The README's chart, which `python -m benchmarks.pages` writes."""
 
-python benchmarks/chart.py > docs/images/comparison.svg
-"""
+from benchmarks.result_files import read, table
 
-import re
-from pathlib import Path
-
-PAGE = (Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text("utf-8")
 ROW, BAR, LABEL, PANEL = 26, 150, 190, 410
+ERRORS = {
+    "saliq": "saliq",
+    "auto-round, 256 rows": "auto-round 0.16.1, 256 rows",
+    "llm-compressor, AWQ": "llm-compressor 0.15.0, AWQ",
+    "AutoAWQ": "AutoAWQ",
+}
+TRAFFIC = {"1 client": "one", "64 clients": "chat-64"}
 
 
-def figure(section, label, column):
-    """The first number in a cell of the table row that starts with `label`."""
-    text = PAGE.split(f"## {section}\n")[1]
-    row = next(line for line in text.splitlines() if line.startswith(f"| {label}"))
-    return float(re.search(r"[\d.]+", row.split("|")[column + 1])[0])
-
-
-def panel(left, title, bars, digits):
+def panel(left, title, bars, form):
     yield f'<text x="{left}" y="24" font-weight="bold">{title}</text>'
     for index, (name, value) in enumerate(bars.items()):
         top, width = 40 + ROW * index, BAR * value / max(bars.values())
@@ -25,25 +20,24 @@ def panel(left, title, bars, digits):
         yield f'<text x="{left + LABEL - 8}" y="{top + 14}" text-anchor="end">{name}</text>'
         size = f'width="{width:.0f}" height="18"'
         yield f'<rect x="{left + LABEL}" y="{top}" {size} fill="{colour}"/>'
-        yield f'<text x="{left + LABEL + width + 6:.0f}" y="{top + 14}">{value:.{digits}f}</text>'
+        yield f'<text x="{left + LABEL + width + 6:.0f}" y="{top + 14}">{value:{form}}</text>'
 
 
-errors = {
-    "saliq, --effort best": figure("Error", "saliq, `--effort best`", 1),
-    "saliq": figure("Error", "saliq, no flags", 1),
-    "auto-round, 256 rows": figure("Error", "the same with 256 rows", 1),
-    "llm-compressor, AWQ": figure("Error", "llm-compressor 0.15.0, AWQ", 1),
-    "AutoAWQ": figure("Error", "AutoAWQ", 1),
-}
-names = ("saliq", "llm-compressor, AWQ", "AutoAWQ")
-seconds = {name: figure("Time on a GPU", name, 1) for name in names}
-height = 52 + len(errors) * ROW
-print(
-    f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * PANEL}" height="{height}" '
-    'font-family="sans-serif" font-size="13" fill="#1f2328">',
-    '<rect width="100%" height="100%" fill="white"/>',
-    *panel(12, "Error: KL on SmolLM2-135M (lower is better)", errors, 3),
-    *panel(PANEL + 12, "Seconds to quantize an 8B block on a Hopper GPU", seconds, 2),
-    "</svg>",
-    sep="\n",
-)
+def chart():
+    scores, serving = table("error-135m"), read("serving-8b-h200")
+    errors = {name: scores.cell(label, "WikiText-2") for name, label in ERRORS.items()}
+    speeds = {
+        f"{server}, {clients}": serving["traffic"][key][server.lower()]["tokens/s"]
+        for clients, key in TRAFFIC.items()
+        for server in ("saliq", "vLLM")
+    }
+    height = 52 + max(len(errors), len(speeds)) * ROW
+    lines = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * PANEL}" height="{height}" '
+        'font-family="sans-serif" font-size="13" fill="#1f2328">',
+        '<rect width="100%" height="100%" fill="white"/>',
+        *panel(12, "Error: KL on SmolLM2-135M (lower is better)", errors, ".3f"),
+        *panel(PANEL + 12, f"Serving an 8B on an {serving['gpu']}, tokens/s", speeds, ",.0f"),
+        "</svg>\n",
+    ]
+    return "\n".join(lines)

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 
 from saliq import kernels
-from saliq.core.weight import QuantizedWeight
+from saliq.schemes.weight import QuantizedWeight
 
 # Inputs and outputs of qkv, o, gate with up, and down.
 BLOCKS = {

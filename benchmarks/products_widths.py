@@ -11,8 +11,8 @@ import products
 import products_cpu
 import torch
 
-from saliq.core.scheme import WIDTHS
-from saliq.core.weight import QuantizedWeight
+from saliq.schemes import WIDTHS
+from saliq.schemes.weight import QuantizedWeight
 
 
 def random_weight(inputs, outputs, group, bits, device):

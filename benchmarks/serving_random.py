@@ -10,10 +10,10 @@ from random_models import SHAPES
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from saliq.core.devices import resolve_device
-from saliq.core.weight import QuantizedWeight
-from saliq.runtime.fast import speed_up
-from saliq.runtime.linear import PackedLinear
-from saliq.runtime.prompt import Prompter
+from saliq.engine.generation import speed_up
+from saliq.engine.prompt import Prompter
+from saliq.layers.linear import PackedLinear
+from saliq.schemes.weight import QuantizedWeight
 from saliq.serving.listening import listen, url_of
 from saliq.serving.server import Server, ServerSettings
 
@@ -68,7 +68,7 @@ def main(shape):
         settings = ServerSettings((shape,), 2048, max_batch=16, max_queue=64, drain_seconds=0)
         server = Server(listener, model, Prompter(folder), settings)
         signal.signal(signal.SIGTERM, lambda *_: server.stop())
-        is_batching = server.engine.stepper.is_batching
+        is_batching = server.engine.runner.is_batching
         print(
             f"Serving {shape} at {url_of(listener)} ({is_batching=})", file=sys.stderr, flush=True
         )

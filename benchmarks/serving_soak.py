@@ -2,7 +2,8 @@
 
 python benchmarks/serving_soak.py [MODEL]
 
-The default model is the tests' tiny vision-language model. Another must take images too.
+Its KV cache is too small for them. The default model is the tests' tiny vision-language model.
+Another must take images too.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import psutil
 from PIL import Image
 from serving_client import CHAT, saliq_serve, started
 
-ROUND = 200
+ROUNDS = 5
 
 
 def request(chance, **options):
@@ -37,8 +38,14 @@ def request(chance, **options):
 
 def good(client, chance):
     options = {"stream": chance.random() < 0.5, "logprobs": chance.random() < 0.3}
-    status, text = client.ask(request(chance, **options))
-    return status == 200 and '"finish_reason":' in text and '{"error"' not in text
+    if options["stream"]:
+        options["stream_options"] = {"include_usage": True}
+    body = request(chance, **options, ignore_eos=True)
+    if chance.random() < 0.03:  # It outlasts the room that was left for it.
+        body["max_tokens"] = 150
+    status, text = client.ask(body)
+    is_whole = re.search(rf'"completion_tokens": ?{body["max_tokens"]}\b', text)
+    return status == 200 and bool(is_whole) and '{"error"' not in text
 
 
 def bad(client, chance):
@@ -80,16 +87,19 @@ def wait_until_idle(client):
         time.sleep(0.1)
 
 
-def soak(model, requests):
-    outcomes = Counter()
-    with started(saliq_serve(model)) as client, ThreadPoolExecutor(8) as pool:
+def soak(model, requests, cache):
+    outcomes, size = Counter(), requests // ROUNDS
+    command = saliq_serve(model, "--kv-cache-memory", cache)
+    with started(command) as client, ThreadPoolExecutor(8) as pool:
         process = psutil.Process(client.pid)
-        for start in range(0, requests, ROUND):
-            outcomes.update(pool.map(lambda seed: one(client, seed), range(start, start + ROUND)))
+        for start in range(0, requests, size):
+            outcomes.update(pool.map(lambda seed: one(client, seed), range(start, start + size)))
             wait_until_idle(client)
             mebibytes, files = process.memory_info().rss / 2**20, process.num_fds()
+            metrics = client.ask(None, "/metrics")[1]
+            pages = re.findall(r"^saliq_(?:kv_cache_|preemptions_t).*", metrics, re.MULTILINE)
             print(
-                f"{start + ROUND:6} requests: {mebibytes:.1f} MiB, {files} open files", flush=True
+                f"{start + size} requests: {mebibytes:.1f} MiB, {files} files", *pages, flush=True
             )
         print(dict(outcomes), "It still answers:", good(client, random.Random(0)))
 
@@ -97,7 +107,8 @@ def soak(model, requests):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--cache", default="512KiB")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.model is None:
@@ -105,7 +116,7 @@ def main():
             from tiny_vlm import save_tiny_vlm
 
             save_tiny_vlm(Path(folder), "qwen2_5_vl")
-        soak(options.model or folder, options.requests)
+        soak(options.model or folder, options.requests, options.cache)
 
 
 if __name__ == "__main__":

@@ -6,19 +6,18 @@ python benchmarks/serving_turns.py MODEL [--cpu-time]
 import argparse
 import time
 
+from saliq.cli.chat_history import ChatHistory
 from saliq.core.devices import resolve_device
-from saliq.runtime.conversation import Conversation
-from saliq.runtime.decoding import pieces
-from saliq.runtime.engine import Engine, usable_context
+from saliq.engine.core import Engine, run_request, usable_context
+from saliq.engine.sampling import SamplingParams
 from saliq.runtime.loading import SavedModel
-from saliq.runtime.sampling import Sampling
 
 TOPICS = ("rivers", "bread", "chess", "glass", "bees", "maps", "salt", "tea", "rain", "ink")
 
 
-def first_token(engine, stream, clock, start):
+def first_token(engine, request, clock, start):
     """The seconds since `start`, and the rest of the reply."""
-    reply = pieces(engine, stream)
+    reply = run_request(engine, request)
     first = next(reply)
     return clock() - start, first, reply
 
@@ -31,19 +30,21 @@ def main():
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     saved = SavedModel(options.model)
-    conversation = Conversation(saved, Sampling(options.tokens, 0), usable_context(saved.config))
+    conversation = ChatHistory(
+        saved, SamplingParams(options.tokens, 0), usable_context(saved.config)
+    )
     engine = Engine(saved.load(None, resolve_device(None)), conversation.prompter.tokenizer)
     # The first turn must not be flattered by what happens only once.
-    list(pieces(engine, conversation.ask("Hello").stream))
+    list(run_request(engine, conversation.ask("Hello").request))
     for number, topic in enumerate(TOPICS, 1):
         start = clock()
         turn = conversation.ask(f"Now tell me all that you know about the history of {topic}.")
-        seconds, first, rest = first_token(engine, turn.stream, clock, start)
-        conversation.record(turn, "".join(piece.text for piece in (first, *rest)))
-        length, reused = len(turn.stream.prompt), turn.stream.reused
+        seconds, first, rest = first_token(engine, turn.request, clock, start)
+        conversation.record(turn, "".join(output.text for output in (first, *rest)))
+        length, reused = len(turn.request.prompt), turn.request.reused
         print(f"turn {number:2}: read {length - reused} of {length} tokens in {seconds:.3f} s")
-    turn.stream.track = None
-    seconds, *_ = first_token(engine, turn.stream, clock, clock())
+    engine = Engine(engine.runner.model, conversation.prompter.tokenizer)
+    seconds, *_ = first_token(engine, turn.request, clock, clock())
     print(f"the last turn without its cache: {seconds:.3f} s")
 
 

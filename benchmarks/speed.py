@@ -13,13 +13,13 @@ from torch.profiler import ProfilerActivity, profile
 from saliq.cli.bench import rows
 from saliq.cli.summaries import show
 from saliq.core.devices import resolve_device
-from saliq.runtime.timing import Workload, measure
+from saliq.engine.sampling import SamplingParams
+from saliq.evaluation.timing import Workload, measure
 
-SAMPLED = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 SETTINGS = {
-    "greedy": {},
-    "top-k and top-p": SAMPLED | {"top_k": 50},
-    "top-p alone": SAMPLED | {"top_k": 0},
+    "greedy": SamplingParams(temperature=0),
+    "top-k and top-p": SamplingParams(temperature=0.7, top_p=0.9, top_k=50),
+    "top-p alone": SamplingParams(temperature=0.7, top_p=0.9, top_k=0),
 }
 
 
@@ -30,7 +30,7 @@ def show_profile(model, batch, tokens=16):
         model.generate(ids, max_new_tokens=tokens + 2, do_sample=False)
     events = [one for one in profiler.events() if one.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda one: one.time_range.end)
-    choices = [at for at, one in enumerate(events) if "ArgMax" in one.name]
+    choices = [at for at, one in enumerate(events) if "MaxOps" in one.name]
     times, counts, end = Counter(), Counter(), events[choices[1]].time_range.end
     for one in events[choices[1] + 1 : choices[-1] + 1]:
         times["idle"] += max(one.time_range.start - end, 0)

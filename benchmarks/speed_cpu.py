@@ -15,9 +15,9 @@ from products import print_row, random_weight
 from transformers.initialization import no_init_weights
 
 from saliq.core.devices import has_fast_bfloat16
-from saliq.runtime.fast import speed_up
-from saliq.runtime.linear import PackedLinear
-from saliq.runtime.timing import Workload, measure
+from saliq.engine.generation import speed_up
+from saliq.evaluation.timing import Workload, measure
+from saliq.layers.linear import PackedLinear
 
 CPU, GROUP = torch.device("cpu"), 128
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}

@@ -17,7 +17,8 @@ from census.configs import tiny_config
 from census.specimens import build
 from census.subjects import all_subjects
 from saliq.core.devices import resolve_device
-from saliq.runtime.fast import fast_path, obstacle_to_speed, speed_up
+from saliq.engine.generation import speed_up
+from saliq.engine.runners.fused import fast_path, obstacle_to_speed
 
 TOLERANCE = 1e-3
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from saliq.kernels.steps import steps_for
-from saliq.runtime.fast.fused import FloatLinear
-from saliq.runtime.fast.heads import rounded
+from saliq.engine.runners.fused.modules import FloatLinear, int8_head
+from saliq.kernels.fused_ops import fused_ops_for
 
 
 @torch.no_grad()
@@ -26,7 +25,7 @@ def main():
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     head = model.get_output_embeddings()
     narrow = head.weight.bfloat16()
-    quicker = rounded(FloatLinear(steps_for(model.device, narrow.dtype), narrow, head.bias))
+    quicker = int8_head(FloatLinear(fused_ops_for(model.device, narrow.dtype), narrow, head.bias))
     for path in options.texts:
         ids = tokenizer(
             path.read_text("utf-8")[: 8 * options.tokens], return_tensors="pt"

@@ -16,8 +16,8 @@ import transformers
 from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
 
 from saliq.core.devices import resolve_device
+from saliq.engine.prompt import Prompter
 from saliq.runtime.loading import SavedModel
-from saliq.runtime.prompt import Prompter
 from saliq.vision.drawn import drawn_picture
 from saliq.vision.images import read_image
 from saliq.vision.int8 import to_int8

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from saliq.models.folder import model_folder
+from saliq.checkpoint.hub.resolving import model_folder
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CALIBRATION = (

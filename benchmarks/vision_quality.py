@@ -13,8 +13,8 @@ from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
 
 import saliq
 from saliq.core.divergence import Comparison
+from saliq.engine.prompt import Prompt, Prompter
 from saliq.runtime.loading import SavedModel
-from saliq.runtime.prompt import Prompt, Prompter
 from saliq.vision.images import read_image
 
 QUESTIONS = ("Can you describe this image?", "What might this picture be used for, and why?")

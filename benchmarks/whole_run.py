@@ -18,8 +18,9 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from saliq.models.checkpoint import Checkpoint
-from saliq.models.folder import model_folder, side_paths
+from saliq.checkpoint.hub.resolving import model_folder
+from saliq.checkpoint.side_files.selection import side_paths
+from saliq.checkpoint.weights import Checkpoint
 
 
 def first_blocks(model, count, folder):

@@ -24,7 +24,7 @@ def _arguments(known: set[str], argv: Sequence[str] | None) -> argparse.Namespac
     add("types", nargs="*", help="model types (default: all)")
     add("--jobs", type=int, default=1, help="processes to use")
     add("--keep-passes", action="store_true", help="skip the types that passed in an earlier run")
-    add("--write-docs", action="store_true", help="rewrite the tables in docs/models.md")
+    add("--write-docs", action="store_true", help="rewrite the tables in docs/census.md")
     add("--ledger", type=Path, default=RESULTS, help="the folder that keeps the verdicts")
     arguments = parser.parse_args(argv)
     if unknown := sorted(set(arguments.types) - known):

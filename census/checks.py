@@ -16,6 +16,7 @@ import saliq
 from census.references import folded, plainly_rounded
 from census.specimens import random_text
 from saliq.core.divergence import Comparison
+from saliq.hf.text_inputs import text_inputs
 
 _CALIBRATION_ROWS = 32
 _SCORED_ROWS = 16
@@ -40,9 +41,12 @@ class Result:
 
 def logits(model: nn.Module, ids: Tensor) -> Tensor:
     """`[tokens, vocabulary]`, less any token that the model rules out."""
-    with torch.no_grad():
-        mask = torch.ones_like(ids)
-        return _usable(model(input_ids=ids, attention_mask=mask, use_cache=False).logits)
+    return _logits_for(model, text_inputs(model.config, ids.tolist()))
+
+
+@torch.no_grad()
+def _logits_for(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
+    return _usable(model(**inputs).logits)
 
 
 def _usable(values: Tensor) -> Tensor:
@@ -60,13 +64,13 @@ def _require(holds: bool, fault: str) -> None:
 
 
 @contextmanager
-def _recorded_passes(architecture: str) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """The tokens and logits of every pass that a model of that class completes."""
-    recorded: list[tuple[Tensor, Tensor]] = []
+def _recorded_passes(architecture: str) -> Iterator[list[tuple[dict[str, Any], Tensor]]]:
+    """The arguments and logits of every pass that a model of that class completes."""
+    recorded: list[tuple[dict[str, Any], Tensor]] = []
 
     def record(module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
         if type(module).__name__ == architecture:
-            recorded.append((kwargs["input_ids"], _usable(output.logits)))
+            recorded.append((kwargs, _usable(output.logits)))
 
     with register_module_forward_hook(record, with_kwargs=True):
         yield recorded
@@ -74,11 +78,12 @@ def _recorded_passes(architecture: str) -> Iterator[list[tuple[Tensor, Tensor]]]
 
 def _check_streams(model: nn.Module, reloaded: nn.Module, passes: list[Any]) -> None:
     """A run ends by scoring held-out rows, first in the original's stream, then in its own."""
-    (ids, original), (_, quantized) = passes[-2:]
-    off = _distance(logits(model, ids), original)
+    (inputs, original), (_, quantized) = passes[-2:]
+    off = _distance(_logits_for(model, inputs), original)
     _require(off < _EXACT, f"streamed logits are off an ordinary pass's by {off:.1e}")
     # The median, since a token whose experts are near a tie may go either way.
-    errors = (logits(reloaded, ids) - quantized).norm(dim=1) / (original - quantized).norm(dim=1)
+    loaded = _logits_for(reloaded, inputs)
+    errors = (loaded - quantized).norm(dim=1) / (original - quantized).norm(dim=1)
     off = float(errors.median())
     _require(off < _AS_STREAMED, f"the files differ from the run by {off:.2f} of its error")
 

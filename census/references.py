@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from saliq.core.stored_scales import LayerScales, read_scales
-from saliq.models.experts import Experts
-from saliq.models.linears import is_linear, oriented
+from saliq.hf.experts import Experts
+from saliq.hf.linears import is_linear, oriented
 
 _MAX_CODE = 15
 

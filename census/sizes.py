@@ -110,6 +110,7 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     "deepseek_ocr2_text": {"num_experts_per_tok": 2, "mlp_layer_types": ["dense", "sparse"]},
     "deepseek_v2": {"num_experts_per_tok": 2, "first_k_dense_replace": 1},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "distilbert": {"dim": 64, "hidden_dim": 128},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1}
     | {"num_hidden_layers": 3, "layer_types": [_SLIDING, _FULL, _FULL]},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},

@@ -71,7 +71,7 @@ def examine(subject: Subject) -> Verdict:
     with tempfile.TemporaryDirectory(prefix="census-") as work:
         source = Path(work, "source")
         try:
-            model = build(subject.auto_class, tiny_config(subject.model_type))
+            model = build(subject.auto_class, tiny_config(subject.model_type, **subject.settings))
             model.save_pretrained(source)
         except Exception as error:  # From transformers, which raises whatever it likes.
             return Verdict("not built", " ".join(str(error).split()).partition(". ")[0])

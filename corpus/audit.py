@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import combinations
 
 from saliq.calibration import embedded
-from saliq.calibration.samples import Conversation, Sample
+from saliq.calibration.samples import ChatSample, Sample
 
 # Characters, since some scripts have no spaces. Shorter stretches recur in any two programs.
 _STRETCH = 40
@@ -14,7 +14,7 @@ _LEAK = 0.02
 
 
 def plain(sample: Sample) -> str:
-    if isinstance(sample, Conversation):
+    if isinstance(sample, ChatSample):
         return "\n".join(message["content"] for message in sample.messages)
     return str(sample)
 

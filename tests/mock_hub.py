@@ -7,8 +7,9 @@ import threading
 from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from huggingface_hub import constants, hf_api
 
@@ -18,14 +19,26 @@ COMMIT = "c" * 40
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, path = self.server.hub.files, urlsplit(self.path).path
-        name = path.partition(f"/{NAME}/resolve/")[2].partition("/")[2]
-        if path.startswith(f"/api/models/{NAME}/tree"):
+        hub, path = self.server.hub, urlsplit(self.path).path
+        revision, _, name = path.partition(f"/{NAME}/resolve/")[2].partition("/")
+        revision = unquote(revision or path.partition("/revision/")[2] or "main")
+        self.commit = hub.revisions.get(revision, revision)
+        files = hub.commits.get(self.commit)
+        hub.requests.append(path)
+        if refusal := hub.on_request(self.command, path):
+            self.reply(refusal[0], b"", refusal[1])
+        elif f"/{NAME}/" not in f"{path}/":
+            self.reply(401, b"", {"X-Error-Message": "Invalid username or password."})
+        elif files is None:
+            reason = f"Invalid rev id: {revision}"
+            self.reply(404, b"", {"X-Error-Code": "RevisionNotFound", "X-Error-Message": reason})
+        elif path.startswith(f"/api/models/{NAME}/tree"):
             listed = [{"path": n, "size": len(body), "oid": COMMIT} for n, body in files.items()]
             self.reply(200, json.dumps([entry | {"type": "file"} for entry in listed]).encode())
         elif path.startswith(f"/api/models/{NAME}"):
             listed = [{"rfilename": name} for name in files]
-            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": listed}).encode())
+            info = {"id": NAME, "sha": self.commit, "siblings": listed}
+            self.reply(200, json.dumps(info).encode())
         elif name in files:
             self.send_file(name, files[name])
         else:
@@ -51,7 +64,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=None, cut=False):
         self.send_response(status)
-        for key, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT}.items():
+        for key, value in {"Content-Length": len(body), "X-Repo-Commit": self.commit}.items():
             self.send_header(key, str(value))
         for key, value in (headers or {}).items():
             self.send_header(key, value)
@@ -63,12 +76,22 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
+def files_in(folder):
+    paths = filter(Path.is_file, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
 @contextmanager
 def mock_hub(folder, cache, monkeypatch):
-    """`on_download` is told of each whole download, and may answer cut, garbled or refused."""
+    """`on_download` is told of each whole download, and may answer cut, garbled or refused.
+
+    `on_request` is told of each method and path, and may answer with a status and headers.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        files = files_in(folder)
         server.hub = SimpleNamespace(files=files, downloads=Counter(), on_download=lambda _: None)
+        server.hub.commits, server.hub.revisions = {COMMIT: files}, {"main": COMMIT}
+        server.hub.requests, server.hub.on_request = [], lambda method, path: None
         address = f"http://127.0.0.1:{server.server_port}"
         template = address + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", address)

@@ -5,7 +5,7 @@ import json
 import torch
 from tiny import tiny_model
 
-from saliq.models.skeleton import lent
+from saliq.hf.skeleton import lent
 
 IDS = torch.arange(3, 60)[None] * 7 % 250
 _QWEN = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}

@@ -1,10 +1,13 @@
 """Tiny random models. Their norms are uneven and their biases non-zero, so wrong folds show."""
 
+import contextlib
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 FAMILIES = ("llama", "qwen2", "gpt2")
+_SIZES = {"hidden_size": 64, "intermediate_size": 128}
 END = "<|endoftext|>"
 CHAT_TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
@@ -23,10 +26,21 @@ def tiny_tokenizer():
     )
 
 
+@contextlib.contextmanager
+def sized(**sizes):
+    """Models that are made within have these sizes, unless they are given their own."""
+    usual = dict(_SIZES)
+    _SIZES.update(sizes)
+    try:
+        yield
+    finally:
+        _SIZES.update(usual)
+
+
 def tiny_model(family="llama", *, dtype=torch.float32, auto=None, **overrides):
     sizes = {
         "vocab_size": 264,
-        "hidden_size": 64,
+        "hidden_size": _SIZES["hidden_size"],
         "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "max_position_embeddings": 512,
@@ -36,7 +50,7 @@ def tiny_model(family="llama", *, dtype=torch.float32, auto=None, **overrides):
         "pad_token_id": 0,
     }
     if family != "gpt2":
-        sizes |= {"intermediate_size": 128, "num_key_value_heads": 2}
+        sizes |= {"intermediate_size": _SIZES["intermediate_size"], "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(family, **sizes | overrides)
     torch.manual_seed(0)
     model = (auto or transformers.AutoModelForCausalLM).from_config(config)

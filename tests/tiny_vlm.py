@@ -30,10 +30,15 @@ def _template(image, video):
     )
 
 
-def _llava():
-    tower = _TOWER | {"image_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+def _widened(sizes, width):
+    return sizes | {name: sizes[name] * width for name in ("hidden_size", "intermediate_size")}
+
+
+def _llava(width):
+    tower = _widened(_TOWER, width)
+    tower |= {"image_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlavaConfig(
-        text_config=_TEXT | {"model_type": "llama"},
+        text_config=_widened(_TEXT, width) | {"model_type": "llama"},
         vision_config=tower | {"model_type": "clip_vision_model"},
         image_token_index=257,
     )
@@ -54,12 +59,14 @@ def _llava():
     return config, ["<image>"], files
 
 
-def _qwen2_5_vl():
-    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
-    tower = {"depth": 2, "num_heads": 2, "out_hidden_size": 64, "window_size": 16}
+def _qwen2_5_vl(width):
+    sections = [size * width for size in (2, 3, 3)]
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": sections}
+    tower = _widened(_TOWER, width)
+    tower |= {"depth": 2, "num_heads": 2, "out_hidden_size": 64 * width, "window_size": 16}
     config = transformers.Qwen2_5_VLConfig(
-        text_config=_TEXT | {"rope_parameters": rope},
-        vision_config=_TOWER | tower | {"fullatt_block_indexes": [1], "initializer_range": 0.2},
+        text_config=_widened(_TEXT, width) | {"rope_parameters": rope},
+        vision_config=tower | {"fullatt_block_indexes": [1], "initializer_range": 0.2},
         image_token_id=257,
         video_token_id=258,
         vision_start_token_id=259,
@@ -81,15 +88,15 @@ def _qwen2_5_vl():
     return config, tokens, files
 
 
-def save_tiny_vlm(folder, family="llava"):
+def save_tiny_vlm(folder, family="llava", width=1, dtype=torch.float32):
     """As older models are shipped: the tokenizer has no chat template, but the processor does."""
-    config, tokens, files = {"llava": _llava, "qwen2_5_vl": _qwen2_5_vl}[family]()
+    config, tokens, files = {"llava": _llava, "qwen2_5_vl": _qwen2_5_vl}[family](width)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
         if name.endswith("weight") and parameter.ndim == 1:
             parameter.log_normal_(-0.3, 0.6)
-    model.save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = None
     tokenizer.add_tokens(tokens, special_tokens=True)

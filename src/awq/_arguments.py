@@ -12,7 +12,8 @@ import transformers
 
 from saliq.conversion.locating import locate
 from saliq.core.errors import SettingsError
-from saliq.core.scheme import PER_CHANNEL, Scheme
+from saliq.schemes import PER_CHANNEL
+from saliq.schemes.integer import IntegerScheme
 
 logger = logging.getLogger("saliq")
 _noticed: set[tuple[str, str]] = set()
@@ -57,13 +58,15 @@ def refuse_unknown(call: str, given: Iterable[str], known: Collection[str]) -> N
             raise UnknownArgumentError(f"{call} does not know {name!r}.{hint}")
 
 
-def scheme_of(w_bit: int, zero_point: bool = True, q_group_size: int = PER_CHANNEL) -> Scheme:
+def scheme_of(
+    w_bit: int, zero_point: bool = True, q_group_size: int = PER_CHANNEL
+) -> IntegerScheme:
     if w_bit not in _BITS:
         raise SettingsError(f"w_bit must be from {_BITS[0]} to {_BITS[-1]}, not {w_bit!r}.")
-    return Scheme(w_bit, q_group_size if q_group_size > 0 else PER_CHANNEL, not zero_point)
+    return IntegerScheme(w_bit, q_group_size if q_group_size > 0 else PER_CHANNEL, not zero_point)
 
 
-def scheme_of_config(w_bit: int, q_config: dict[str, Any]) -> Scheme:
+def scheme_of_config(w_bit: int, q_config: dict[str, Any]) -> IntegerScheme:
     refuse_unknown("q_config", q_config, ("zero_point", "q_group_size"))
     return scheme_of(w_bit, **q_config)
 

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +13,41 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from awq._arguments import needs_remote_code, scheme_of
+from awq._applying import Applied
+from awq._arguments import logger, needs_remote_code, scheme_of, scheme_of_config
 from awq._flags import parse, prepare_output, require_model
+from awq._search_cache import SearchCache, read_cache, write_cache
 from awq._tasks import current_names, with_old_keys
-from awq.quantize.pre_quant import apply_awq, search_in_cache
-from awq.quantize.quantizer import pseudo_quantize_model_weight, real_quantize_model_weight
+from awq.quantize.pre_quant import apply_awq, of_language_model, search_in_cache
+from awq.quantize.quantizer import (
+    check_rounding,
+    pack_blocks,
+    pseudo_quantize_model_weight,
+    real_quantize_model_weight,
+    round_blocks,
+)
 from awq.quantize.smooth import get_smooth_scale
+from saliq.core.devices import explain_out_of_memory
 from saliq.core.errors import ModelError, OutputError, SaliqError, SettingsError
 from saliq.core.files import write_atomically, write_json
 from saliq.core.text import printable
 from saliq.evaluation.harness import Harness, results_table
 from saliq.evaluation.tasks import WIKITEXT, scoring_tokenizer, task_names
 from saliq.evaluation.wikitext import perplexity, wikitext_test
-from saliq.formats.search_cache import SearchCache, read_cache, write_cache
-from saliq.runtime.activations import fold_activation_scales
+from saliq.layers.activations import fold_activation_scales
 from saliq.runtime.dtypes import native_dtype
-from saliq.runtime.loading import SavedModel, explain_out_of_memory
+from saliq.runtime.loading import SavedModel
 from saliq.runtime.offload import default_folder
 from saliq.runtime.placement import Placement, spread
 
 _SAMPLES, _SEQ_LEN = 128, 512
 _INTERRUPTED = 130
+_NO_SEARCH = SearchCache([], [])
 
 
 def _save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    def write(partial: Path) -> None:
-        with partial.open("wb") as file:
+    def write(unfinished: Path) -> None:
+        with unfinished.open("wb") as file:
             torch.save(tensors, file)
 
     try:
@@ -96,37 +106,66 @@ def _scorer(flags: Namespace, saved: SavedModel) -> Callable[[PreTrainedModel], 
     return score
 
 
-def _load_packed(flags: Namespace, saved: SavedModel, placement: Placement) -> PreTrainedModel:
+def _load_placed(flags: Namespace, saved: SavedModel, placement: Placement) -> PreTrainedModel:
     dtype = native_dtype(getattr(torch, flags.dtype), placement.main_device())
     return saved.load_folder(dtype, placement)
 
 
-def _quantized(flags: Namespace, saved: SavedModel) -> PreTrainedModel:
+def _q_config(flags: Namespace) -> dict[str, Any]:
+    return {"zero_point": not flags.no_zero_point, "q_group_size": flags.q_group_size}
+
+
+def _in_memory(flags: Namespace, saved: SavedModel, cache: SearchCache) -> Any:
     """The model on the CPU, with the search applied and rounded, as far as the flags ask."""
-    cache = read_cache(Path(flags.load_awq).expanduser()) if flags.load_awq else None
     model = saved.load_folder(getattr(torch, flags.dtype), torch.device("cpu"))
-    if cache is not None:
-        apply_awq(model, cache.as_dict())
+    apply_awq(model, cache.as_dict())
     if flags.w_bit is not None:
         is_real = flags.q_backend == "real"
-        q_config = {"zero_point": not flags.no_zero_point, "q_group_size": flags.q_group_size}
         quantize = real_quantize_model_weight if is_real else pseudo_quantize_model_weight
-        quantize(model, flags.w_bit, q_config)
+        quantize(model, flags.w_bit, _q_config(flags))
     return model
 
 
-def _for_scoring(flags: Namespace, saved: SavedModel, placement: Placement, model: Any) -> Any:
+def _dump(flags: Namespace, saved: SavedModel, cache: SearchCache, place: Path) -> None:
+    """A file of packed weights or a folder of rounded ones, by the backend."""
+    scheme, is_real = scheme_of_config(flags.w_bit, _q_config(flags)), flags.q_backend == "real"
+    rounded = partial(pack_blocks if is_real else round_blocks, scheme=scheme)
+    dtype = getattr(torch, flags.dtype)
+    applied = Applied.open(saved.folder, saved.trust_remote_code, dtype, cache, rounded)
+    if applied is None:
+        logger.warning("Its blocks cannot be taken one by one, so the whole model is in memory.")
+        model = _in_memory(flags, saved, cache)
+        if is_real:
+            _save_tensors(model.state_dict(), place)
+        else:
+            fold_activation_scales(model)
+            model.save_pretrained(place)
+    elif is_real:
+        skeleton = applied.source.build(applied.source.stored_config)
+        real_quantize_model_weight(skeleton, flags.w_bit, _q_config(flags), init_only=True)
+        applied.save_state_dict(place)
+    else:
+        check_rounding(applied.source.model, scheme)
+        applied.save_folder(place)
+
+
+def _for_scoring(
+    flags: Namespace, saved: SavedModel, cache: SearchCache, placement: Placement, dump: Path | None
+) -> PreTrainedModel:
+    trusted = saved.trust_remote_code
+    if dump is not None:
+        stored = SavedModel(dump, trusted, saved.folder if dump.is_file() else None)
+        return _load_placed(flags, stored, placement)
     if flags.q_backend == "fake" or flags.w_bit is None:
+        model = _in_memory(flags, saved, cache)
         model.to(native_dtype(model.dtype, placement.main_device()))
         spread(model, placement)
         return model
     # By way of a file, so that it is placed and run as `--load_quant` would.
     default_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=default_folder()) as scratch:
-        _save_tensors(model.state_dict(), file := Path(scratch, "packed-v2.pt"))
-        return _load_packed(
-            flags, SavedModel(file, saved.trust_remote_code, saved.folder), placement
-        )
+    with tempfile.TemporaryDirectory(dir=default_folder(), ignore_cleanup_errors=True) as scratch:
+        _dump(flags, saved, cache, file := Path(scratch, "packed-v2.pt"))
+        return _for_scoring(flags, saved, cache, placement, file)
 
 
 def _convert_and_score(flags: Namespace, saved: SavedModel) -> None:
@@ -138,18 +177,16 @@ def _convert_and_score(flags: Namespace, saved: SavedModel) -> None:
     if fake_folder and fake_folder.resolve() in (saved.root.resolve(), saved.folder.resolve()):
         raise OutputError(f"{fake_folder} is the original, which is never modified.")
     if saved.scheme is not None:
-        model = _load_packed(flags, saved, placement)
+        model = _load_placed(flags, saved, placement)
     else:
-        model = _quantized(flags, saved)
-        if packed_file:
-            _save_tensors(model.state_dict(), packed_file)
-            print(f"Quantized model saved at {flags.dump_quant}")
-        if fake_folder:
-            fold_activation_scales(model)
-            model.save_pretrained(fake_folder)
-            print(f"Pseudo-quantized model saved at {flags.dump_fake}")
-        if score:
-            model = _for_scoring(flags, saved, placement, model)
+        cache = read_cache(Path(flags.load_awq).expanduser()) if flags.load_awq else _NO_SEARCH
+        if dump := packed_file or fake_folder:
+            _dump(flags, saved, of_language_model(cache), dump)
+            what = "Quantized" if packed_file else "Pseudo-quantized"
+            print(f"{what} model saved at {flags.dump_quant or flags.dump_fake}")
+        if dump and not score:
+            return
+        model = _for_scoring(flags, saved, of_language_model(cache), placement, dump)
     if score:
         score(model)
 

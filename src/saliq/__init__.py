@@ -18,7 +18,8 @@ from saliq.core.version import __version__
 if TYPE_CHECKING:
     from saliq.conversion import convert
     from saliq.evaluation import evaluate
-    from saliq.pipeline.api import quantize
+    from saliq.publishing import push
+    from saliq.quantization.api import quantize
     from saliq.reporting import report
     from saliq.runtime import load
 
@@ -34,6 +35,7 @@ __all__ = [
     "convert",
     "evaluate",
     "load",
+    "push",
     "quantize",
     "report",
 ]
@@ -43,7 +45,8 @@ _HOMES = {
     "convert": "saliq.conversion",
     "evaluate": "saliq.evaluation",
     "load": "saliq.runtime",
-    "quantize": "saliq.pipeline.api",
+    "push": "saliq.publishing",
+    "quantize": "saliq.quantization.api",
     "report": "saliq.reporting",
 }
 

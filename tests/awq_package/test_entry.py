@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from crashes import ctrl_c_once_written
 from evaluation.benchmarks_at_hand import accuracy, hub, usual_perplexity, write_task
 from loopback import serving
 from runtime.checkpoints import assert_same_output
@@ -16,11 +17,10 @@ from transformers import AutoModelForCausalLM
 
 import saliq
 from awq import entry
+from awq._search_cache import SearchCache, write_cache
 from awq._tasks import current_names, with_old_keys
 from awq.quantize import smooth
 from saliq.core.errors import SaliqError
-from saliq.formats.search_cache import SearchCache, write_cache
-from saliq.pipeline.journal import Journal
 from saliq.runtime.loading import SavedModel
 
 
@@ -67,16 +67,10 @@ def test_search_then_fake_then_real_then_load(source, tmp_path, monkeypatch, cap
     assert not torch.allclose(*norms, rtol=0.05)
 
 
-def test_a_search_resumes_to_the_same_results(source, monkeypatch, capfd, jobs):
-    flags, commit = "--w_bit 4 --q_group_size 32 --run_awq --dump_awq", Journal.commit_block
-
-    def commit_then_die(*args, **kwargs):
-        commit(*args, **kwargs)
-        raise KeyboardInterrupt
-
+def test_a_search_resumes_to_the_same_results(source, capfd, jobs):
+    flags = "--w_bit 4 --q_group_size 32 --run_awq --dump_awq"
     run(source, f"{flags} unbroken.pt")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "commit_block", commit_then_die)
+    with ctrl_c_once_written("block-00000.json"):
         run(source, f"{flags} resumed.pt")
     run(source, f"{flags} resumed.pt")
     assert "Resuming after block 1 of 2" in capfd.readouterr().err
@@ -96,6 +90,7 @@ def test_an_activations_scale_survives_both_dumps(tmp_path):
     assert_same_output(saliq.load("v2.pt", "float32", "cpu", model=folder), dense("fake"), 0.02)
 
 
+@pytest.mark.slow
 def test_lm_eval_tasks_on_an_offloaded_float_model(source, tmp_path, monkeypatch, capsys):
     pytest.importorskip("lm_eval")
     task = write_task(tmp_path, monkeypatch)
@@ -114,6 +109,7 @@ def test_tasks_keep_their_old_names():
     assert results["results"]["hendrycksTest-anatomy"] == {"acc,none": 0.5, "acc": 0.5}
 
 
+@pytest.mark.slow
 def test_the_nvila_flow(tmp_path, monkeypatch):
     pytest.importorskip("av")
     from pictures import save_picture, save_video

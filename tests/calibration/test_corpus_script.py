@@ -1,6 +1,8 @@
 import re
 from fractions import Fraction
 
+import pytest
+
 from corpus import audit, generation
 
 
@@ -15,6 +17,7 @@ def test_the_generated_arithmetic_is_right():
     assert [Fraction(eval(left)) for left, _ in sums] == [int(right) for _, right in sums]
 
 
+@pytest.mark.slow
 def test_no_document_repeats_another_or_a_held_out_one():
     assert audit.faults(audit.texts(held_out=False), audit.texts(held_out=True)) == []
 

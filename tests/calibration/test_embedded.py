@@ -2,8 +2,7 @@ from collections import Counter
 
 import pytest
 
-from saliq.calibration import embedded
-from saliq.calibration.embedded import Documents
+from saliq.calibration.embedded import draw_in_shares
 
 KINDS = ["prose", "code", "mathematics", "dialogue", "multilingual"]
 
@@ -32,12 +31,11 @@ def test_the_corpus_has_code_and_dialogue(texts):
         (999, [40, 30, 20, 20, 30]),
     ],
 )
-def test_kinds_are_drawn_in_their_shares_until_they_run_out(texts, monkeypatch, samples, expected):
-    sizes = dict(zip(KINDS, [400, 300, 200, 200, 300], strict=True))
-    corpus = {kind: Documents([str(i) * sizes[kind]], []) for i, kind in enumerate(KINDS)}
-    monkeypatch.setattr(embedded, "documents", corpus.get)
-    drawn = Counter(row[0] for row in texts(None, samples=samples, seq_len=10))
-    assert list(drawn.values()) == expected
+def test_kinds_are_drawn_in_their_shares_until_they_run_out(samples, expected):
+    sizes = dict(zip(KINDS, [40, 30, 20, 20, 30], strict=True))
+    streams = {kind: iter([[number]] * sizes[kind]) for number, kind in enumerate(KINDS)}
+    drawn = Counter(row[0] for row in draw_in_shares(streams, samples))
+    assert [drawn[number] for number in range(len(KINDS))] == expected
 
 
 @pytest.mark.parametrize("data", [None, ["Only prose here."]])

@@ -10,7 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from saliq.calibration import limits, read_text
+from saliq.calibration import Calibration, embedded, limits, read_text
+from saliq.calibration.notes import Notes
+from saliq.calibration.readers.files import read_file
 from saliq.core.errors import CalibrationError
 
 TEXTS = ['She said "yes"; he left.', "The café, I think, costs €5."]
@@ -64,6 +66,9 @@ FORMS = {
     "stated.csv": f"sep=^\nid^text\n1^{A}\n2^{B}\n",
     "titled.csv": f"Exported text,\nMade on Monday,\n,\n{CSV},\n",
     "titled-unknown.csv": f"Export\nKeys,,Values\nid,body,n\n1,{A},3\n2,{B},4\n",
+    "preamble.csv": f"Exported by,Ann\nRows,2\n{CSV}",
+    "preamble-without-numbers.csv": f"Exported by,Ann\nauthor,text\nAnn,{A}\nBob,{B}\n",
+    "years.csv": f"text,2024,2025\n{A},1,2\n{B},3,4\n",
     "repeated-header.csv": f"id,text\n1,{A}\nid,text\n2,{B}\n",
     "index.csv": f",Text\n0,{A}\n1,{B}\n",
     "one-column.csv": f"text\n{A}\n{TEXTS[1]}\n",
@@ -80,6 +85,7 @@ REFUSED = {
     "two.csv": (f"title,body\n{A},{B}\n", "two.csv: .*'title', 'body'.*--calib-column"),
     "twins.csv": (f"text,text\n{A},{B}\n", "rename one"),
     "headless.csv": (f"1,{A}\n2,{B}\n", "no header row"),
+    "headless-short.csv": (f"2,text,See you soon\n3,email,{B}\n", "no header row"),
     "commas.csv": (f"id,text\n1,{A}\n2,{TEXTS[1]}\n", "line 3 has 4 fields, but the header has 2"),
     "open.csv": ('id,text\n1,fine\n2,"open\n3,more\n', "line 3: a quotation mark is not closed"),
     "broken.jsonl": (JSON_LINES + "{'text': 1}\n", "line 3, column 2: not valid JSON"),
@@ -101,7 +107,7 @@ def test_files_count_as_people_save_them(run, save, name, change):
     content = {"a.txt": LINES, "a.jsonl": JSON_LINES, "a.csv": CSV}[name]
     calibration = run(save(name, (SAVED | RETYPED)[change](content)))
     assert calibration.fingerprint == run(TEXTS).fingerprint
-    assert calibration.origin == name
+    assert calibration.origin == "a local file"
 
 
 @pytest.mark.parametrize("name", FORMS)
@@ -122,12 +128,18 @@ def test_read_text_changes_only_the_encoding(save, change):
     assert read_text(save("a.txt", SAVED[change](text))) == text
 
 
-def test_read_text_refuses_what_it_cannot_read_whole(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "WHOLE_TEXT_BYTES", limits.MIB)
-    large = b"a" * (limits.MIB + 1)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_text_that_a_detector_finds_unlikely_is_read_as_it_was_saved(save, encoding):
+    documents = embedded.documents("mathematics").calibration
+    for text in ["ÀÉÈ ÇA VA TRÈS ÉTÉ", *(text for text in documents if isinstance(text, str))]:
+        assert read_text(save("a.txt", text.encode(encoding))) == text
+
+
+def test_read_text_refuses_what_it_cannot_read_whole(save, tmp_path):
+    os.truncate(save("a.txt", "a"), 128 * limits.MIB + 1)
     for path, message in [
-        (save("a.txt", large), "larger than 1 MiB"),
-        (save("a.txt.gz", gzip.compress(large)), "larger than 1 MiB"),
+        (tmp_path / "a.txt", "larger than 128 MiB"),
+        (save("a.txt.gz", gzip.compress(b"a" * limits.MIB) * 129), "larger than 128 MiB"),
         (tmp_path / "missing.txt", "no such file"),
         (tmp_path, "cannot be read"),
     ]:
@@ -140,6 +152,28 @@ def test_a_named_column_is_found_under_a_title(texts, save):
     assert texts(path, column="body") == TEXTS
 
 
+@pytest.mark.parametrize(
+    ("table", "other"),
+    [
+        (f"id,kind,body\n1,email,{A}\n2,text,See you soon\n3,email,{B}\n", "See you soon"),
+        (f"id;kind;body\n1;email;{A}\n2;email;{B}\n3;Content;Bye\n", "Bye"),
+        (f"kind,body\ntext,See you soon\nemail,{A}\ncall,{B}\n", "See you soon"),
+        (f"Export\nsent,in,out,body\n1 May,question,answer,Hi\n2 May,a,b,{A}\n,,,{B}\n", "Hi"),
+        (f"id,body\n1,{A}\n2,text\n3,{B}\n", "text"),
+        (f'id,body\n1,{A}\n2,"Some\ntext\nhere"\n3,{B}\n', "Some\ntext\nhere"),
+        (f'id,text\n1,{A}\n2,"Sizes:\na|text|c\n1|2|3"\n3,{B}\n', "Sizes:\na|text|c\n1|2|3"),
+        (f"id,text\n1,{A}\n2,a|content|c\n3,{B}\n", "a|content|c"),
+    ],
+)
+def test_a_row_of_data_is_not_taken_for_the_header(texts, save, table, other):
+    assert texts(save("a.csv", table)) == sorted([*TEXTS, other])
+
+
+def test_rows_above_the_header_are_not_skipped_in_silence(run, save):
+    notes = run(save("a.csv", FORMS["titled.csv"])).notes
+    assert notes[0] == "The header of a.csv is on line 4. Skipped 2 rows above it."
+
+
 def test_a_field_may_be_very_long_and_span_lines(texts, save):
     field = "line one\nline two" * 20_000
     path = save("a.csv", f'id,text\n1,"{field}"\n'.replace("\n", "\r\n"))
@@ -148,6 +182,11 @@ def test_a_field_may_be_very_long_and_span_lines(texts, save):
 
 def test_a_tab_separated_text_may_begin_with_a_quotation(texts, save):
     assert texts(save("a.tsv", 'id\ttext\n1\t"No," he said.\n')) == ['"No," he said.']
+
+
+def test_a_stray_zero_byte_does_not_make_a_short_file_utf_16(texts, save):
+    path = save("a.csv", f"id,kind,sender,text\n1,email,Ann\0,{A}\n2,email,Bob,{B}\n")
+    assert texts(path) == TEXTS
 
 
 def test_half_an_emoji_is_replaced(texts, save):
@@ -181,12 +220,20 @@ def test_a_folder_gives_its_data_files(run, texts, save, tmp_path):
     save("logo.png", bytes(range(256)))
     assert texts(tmp_path) == TEXTS
     calibration = run(tmp_path)
-    assert calibration.origin == tmp_path.name
+    assert calibration.origin == "a local folder"
     assert calibration.notes[0].endswith("1 unreadable file, such as: logo.png is not a text file.")
 
 
-def test_a_list_of_paths_is_read(texts, save):
-    assert texts([save("a.txt", TEXTS[0]), save("b.txt", TEXTS[1])]) == TEXTS
+def test_a_list_of_paths_is_read(run, texts, save):
+    paths = [save("a.txt", TEXTS[0]), save("b.txt", TEXTS[1])]
+    assert texts(paths) == TEXTS
+    assert run(paths).origin == "2 local paths"
+
+
+def test_a_stored_origin_gives_way_to_one_without_a_file_name(run, save):
+    fresh = run(save("train.jsonl", JSON_LINES))
+    stored = Calibration.from_json(fresh.to_json() | {"origin": "train.jsonl"})
+    assert stored.with_media_of(fresh) == fresh
 
 
 def test_a_broken_data_file_in_a_folder_is_not_skipped(run, save, tmp_path):
@@ -196,13 +243,12 @@ def test_a_broken_data_file_in_a_folder_is_not_skipped(run, save, tmp_path):
         run(tmp_path)
 
 
-def test_empty_and_overfull_folders_are_refused(run, save, tmp_path, monkeypatch):
+def test_empty_and_overfull_folders_are_refused(run, tmp_path):
     with pytest.raises(CalibrationError, match="holds no files"):
         run(tmp_path)
-    monkeypatch.setattr(limits, "FOLDER_FILES", 1)
-    save("a.txt", LINES)
-    save("b.txt", LINES)
-    with pytest.raises(CalibrationError, match="more than 1 files"):
+    for number in range(20_001):
+        (tmp_path / f"{number}.txt").touch()
+    with pytest.raises(CalibrationError, match="more than 20,000 files"):
         run(tmp_path)
 
 
@@ -226,17 +272,23 @@ LARGE = {
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_a_large_file_is_read_in_part_wherever_the_limit_falls(run, texts, save, monkeypatch, name):
+def test_a_large_file_is_read_in_part_wherever_the_limit_falls(save, name):
     path = save(name, LARGE[name])
     for limit in range(300, 360):
-        monkeypatch.setattr(limits, "FILE_BYTES", limit)
-        rows = texts(path, samples=1000)
-        assert 2 < len(rows) < 100
-        assert rows == MANY[: len(rows)]
-    assert run(path).notes[0].startswith("Only the first")
+        notes = Notes()
+        found = list(read_file(path, None, notes, limit, sees=False))
+        assert 2 < len(found) < 100
+        assert found == MANY[: len(found)]
+        assert notes.lines[0].startswith("Only the first")
 
 
-def test_a_large_json_object_is_refused(run, save, monkeypatch):
-    monkeypatch.setattr(limits, "FILE_BYTES", 300)
+def test_a_run_reads_32_mib_of_a_file(run, texts, save):
+    lines = [json.dumps({"text": text, "padding": "0" * limits.MIB}) for text in MANY[:33]]
+    path = save("a.jsonl", "\n".join(lines))
+    assert texts(path, samples=1000) == MANY[:31]
+    assert run(path).notes[0] == "Only the first 32 MiB of a.jsonl were read."
+
+
+def test_a_large_json_object_is_refused(run, save):
     with pytest.raises(CalibrationError, match=r"too large.*JSON Lines"):
-        run(save("a.json", json.dumps({"data": MANY})))
+        run(save("a.json", json.dumps({"data": ["a" * limits.MIB] * 33})))

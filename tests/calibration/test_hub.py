@@ -54,17 +54,20 @@ def without_datasets(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOKENS)
 def test_a_name_selects_config_and_split(streamed, name):
     assert streamed[name].get("rows") == [[TOKENS[name]]], streamed[name]
     assert streamed[name]["origin"] == name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ERRORS)
 def test_a_wrong_name_gets_the_choices(streamed, name):
     assert ERRORS[name] in streamed[name]["error"]
 
 
+@pytest.mark.slow
 def test_only_the_first_records_are_streamed(streamed):
     assert (
         "Only the first 5,000 records of acme/large were read." in streamed["acme/large"]["notes"]
@@ -73,7 +76,7 @@ def test_only_the_first_records_are_streamed(streamed):
 
 @pytest.mark.usefixtures("without_datasets")
 def test_the_missing_extra_is_named(run):
-    with pytest.raises(CalibrationError, match=r"pip install 'saliq\[datasets\]'"):
+    with pytest.raises(CalibrationError, match=r"pip install '\.\[datasets\]'"):
         run("acme/plain")
 
 

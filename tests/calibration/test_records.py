@@ -95,9 +95,48 @@ def test_a_column_that_has_no_effect_is_reported(run):
         (RECORDS, "body", "no column 'body'; the columns are 'id', 'text'"),
         ({"good": TEXTS, "bad": TEXTS}, None, "several lists, 'good', 'bad'"),
         ([{"messages": [{"speaker": "a", "said": "b"}]}], None, "record 1: a message needs 'role'"),
-        ([{"input_ids": "[1 2 3]"}], None, "not a valid JSON list"),
+        ([{"messages": "[{'role': 'user'"}], None, "not a valid JSON list"),
+        ([{"input_ids": "[1 2 ... 8 9]"}], None, "saved with '...' for its middle"),
+        ([{"input_ids": ["The", "cat"]}], None, "must be integers, but one is 'The'"),
     ],
 )
 def test_unclear_records_get_a_cause_and_a_fix(run, data, column, message):
     with pytest.raises(CalibrationError, match=message):
         run(data, column=column)
+
+
+IDS = [100, 200, 30, 40]
+NUMERALS = list(map(str, IDS))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        NUMERALS,
+        [NUMERALS],
+        {"input_ids": NUMERALS},
+        {"input_ids": [NUMERALS]},
+        [{"input_ids": [*NUMERALS, "7"], "attention_mask": list("11110")}],
+        [{"input_ids": "100 200 30 40 7", "attention_mask": "1 1 1 1 0"}],
+        [{"input_ids": str(NUMERALS)}],
+        [{"input_ids": "100,200,30,40"}],
+        [{"input_ids": "[100 200\n  30  40]"}],
+        [{"id": 1, "token_ids": NUMERALS}],
+        [{"id": 1, "tokens": str(IDS)}],
+        [str(IDS)],
+        ["100 200 30 40"],
+    ],
+)
+def test_token_ids_saved_as_strings_are_ids(run, data):
+    assert run(data).rows == [IDS]
+
+
+def test_a_text_file_of_ids_has_a_row_a_line(run, save):
+    assert sorted(run(save("ids.txt", "100 200 30\n40 50 60\n")).rows) == [[40, 50, 60], IDS[:3]]
+    assert run(save("ids.txt", "\n".join(NUMERALS))).rows == [IDS]
+
+
+def test_numbers_among_texts_stay_text(texts):
+    assert texts(["1 2 3 4", TEXTS[0]]) == ["1 2 3 4", TEXTS[0]]
+    assert texts([{"text": "[1, 2, 3]"}]) == ["[1, 2, 3]"]
+    assert texts({"text": ["1984", "2001"]}) == ["1984", "2001"]

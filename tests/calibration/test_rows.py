@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from saliq.calibration import Calibration, limits
+from saliq.calibration import Calibration
 from saliq.core.errors import CalibrationError
 
 
@@ -207,11 +207,12 @@ def test_random_tokens_are_the_last_resort(run):
     assert set(itertools.chain(*held_out["random tokens"])) == set(range(10))
 
 
-def test_an_endless_generator_is_read_in_part(run, monkeypatch):
-    monkeypatch.setattr(limits, "RECORDS", 100)
+def test_an_endless_generator_is_read_in_part(run):
     calibration = run(f"text {number}" for number in itertools.count())
-    assert calibration.origin == "100 texts"
-    assert calibration.notes[0] == "Only the first 100 records of the calibration data were read."
+    assert calibration.origin == "100,000 texts"
+    assert calibration.notes[0] == (
+        "Only the first 100,000 records of the calibration data were read."
+    )
     with pytest.raises(CalibrationError, match="blank"):
         run(itertools.repeat(""))
 
@@ -224,6 +225,7 @@ def test_the_fingerprint_covers_ids_and_boundaries():
     assert fingerprint([[1, 2], [3]]) != fingerprint([[1], [2, 3]])
 
 
+@pytest.mark.slow
 def test_importing_the_package_is_light():
     heavy = {"torch", "transformers", "pyarrow", "datasets"}
     program = f"import sys, saliq.calibration; assert not {heavy} & set(sys.modules)"

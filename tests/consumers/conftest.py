@@ -1,9 +1,14 @@
+import os
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from consumers.engines import INSTALLED, Engine, Transformers
 from conversion.samples import quantized
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def pytest_collection_modifyitems(config, items):
@@ -17,3 +22,24 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def real_result(tmp_path_factory):
     return quantized(tmp_path_factory.mktemp("real"), REAL_MODEL, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def real_mixture(tmp_path_factory):
+    return quantized(tmp_path_factory.mktemp("mixture"), REAL_MIXTURE, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def vllm(tmp_path_factory):
+    """With a GPU, that of this environment or of VLLM_PYTHON's. Otherwise the CPU build."""
+    usual = sys.executable if torch.cuda.is_available() else INSTALLED / "vllm/bin/python"
+    engine = Engine(os.environ.get("VLLM_PYTHON", usual), "load_vllm.py", tmp_path_factory)
+    yield engine
+    engine.close()
+
+
+@pytest.fixture(scope="session")
+def stock(tmp_path_factory):
+    engine = Transformers(tmp_path_factory)
+    yield engine
+    engine.close()

@@ -1,11 +1,10 @@
-"""Run in an engine's environment: loads folders with stock transformers, and saves what it sees."""
+"""Runs in an engine's environment: loads folders with stock transformers."""
 
 import importlib.util
-import json
-import sys
 
 import torch
 import transformers
+from jobs import in_this_process, serve
 
 
 def reply(folder, model, question):
@@ -14,36 +13,37 @@ def reply(folder, model, question):
     inputs = tokenizer.apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
-    tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)
+    tokens = model.generate(**inputs, max_new_tokens=16, do_sample=False)
     return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :])
 
 
+def first_output(folder, auto, inputs):
+    """Of a model that is not causal, as the class `auto` loads it."""
+    model, report = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
+    output = model(**{name: torch.tensor([ids]) for name, ids in inputs.items()})[0][0]
+    return {"missing": sorted(report["missing_keys"]), "output": output.float()}
+
+
 @torch.no_grad()
-def observe(folder, ids, question=None):
-    is_vlm = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+def observe(folder, ids, question=None, widened=False, auto=None, **inputs):
+    """If `widened`, it computes in float32, once a first call has expanded the weights."""
+    if auto:
+        return first_output(folder, auto, inputs | ({"input_ids": ids} if ids else {}))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    is_vlm = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     auto = transformers.AutoModelForImageTextToText if is_vlm else transformers.AutoModelForCausalLM
     model, report = auto.from_pretrained(folder, output_loading_info=True)
+    if widened:
+        model(torch.tensor([ids[:2]]))
+        torch.nn.Module.float(model)
     return {
-        "complaints": sorted(str(key) for keys in report.values() for key in keys),
-        "logits": model(torch.tensor(ids)).logits.float(),
+        "missing": sorted(report["missing_keys"]),
+        "logprobs": model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1),
         "reply": question and reply(folder, model, question),
     }
 
 
-def main(jobs, results):
-    seen = {}
-    for name, job in json.loads(jobs).items():
-        try:
-            seen[name] = observe(**job)
-        except Exception as error:
-            seen[name] = {"complaints": [f"{type(error).__name__}: {error}"]}
-    assert "saliq" not in sys.modules
-    engines = [
-        name for name in ("gptqmodel", "compressed_tensors") if importlib.util.find_spec(name)
-    ]
-    assert len(engines) == 1, engines
-    torch.save(seen, results)
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    engines = list(filter(importlib.util.find_spec, ("gptqmodel", "compressed_tensors")))
+    assert len(engines) == 1, engines
+    serve(observe, in_this_process)

@@ -1,50 +1,63 @@
 """Stock transformers, in a process without saliq, with gptqmodel or with compressed-tensors."""
 
-import json
-import shlex
-from pathlib import Path
-
 import pytest
 import torch
-from consumers.engines import run
+from consumers.families import SETTINGS, save_family
+from consumers.judging import IDS, QUESTION, mended, outcome, verdict
 from conversion.samples import CASES, WIDE, quantized
-from runtime.checkpoints import IDS
+from runs import quantize
 from tiny import save_tiny, tiny_model
 from tiny_falcon import FORMS
 from tiny_vlm import save_tiny_vlm
 
 import saliq
-from saliq.core.recipe import Recipe
-from saliq.pipeline.inspection import inspect
-from saliq.runtime.loading import SavedModel
 
 pytestmark = pytest.mark.consumers
 
-QUESTION = "What is the capital of France?"
 CT = "compressed-tensors"
+MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 4}
 # The model's type and settings, and the options of `saliq quantize`.
 RESULTS = {
     "awq": ("qwen2", {}, {}),
     "awq, bfloat16, tied": ("llama", {"dtype": torch.bfloat16, "tie_word_embeddings": True}, {}),
     "awq, symmetric": ("llama", {}, {"symmetric": True}),
     "awq, with float layers": ("llama", {}, {"skip": ["layers.0.mlp", "o_proj"]}),
-    "awq, falcon": ("falcon", FORMS["40b"], {}),
+    "awq, falcon": ("falcon", FORMS["40b"], {"format": "awq"}),
     "awq, llava": ("llava", {}, {}),
-    "gptq": ("qwen2", {}, {"format": "gptq", "group_size": 32}),
-    "gptq, symmetric": ("llama", {}, {"format": "gptq", "symmetric": True}),
-    "gptq, per channel": ("llama", {}, {"format": "gptq", "group_size": -1, "symmetric": True}),
-    "gptq, mirrored groups": ("positive", {}, {"format": "gptq"}),
+    "gptq": ("qwen2", {}, {"format": "gptq", "group_size": 32, "symmetric": False}),
+    "gptq, symmetric": ("llama", {}, {"format": "gptq"}),
+    "gptq, per channel": ("llama", {}, {"format": "gptq", "group_size": -1}),
+    "gptq, per channel, zero points": (
+        "llama",
+        {},
+        {"format": "gptq", "group_size": -1, "symmetric": False},
+    ),
+    "gptq, mirrored groups": ("positive", {}, {"format": "gptq", "symmetric": False}),
     CT: ("qwen2", {}, {"format": CT, "group_size": 32}),
     f"{CT}, bfloat16": ("llama", {"dtype": torch.bfloat16}, {"format": CT}),
     f"{CT}, symmetric": ("llama", {}, {"format": CT, "symmetric": True}),
     f"{CT}, per channel": ("llama", {}, {"format": CT, "group_size": -1}),
-    f"{CT}, falcon": ("falcon", FORMS["40b"], {"format": CT}),
     f"{CT}, qwen2_5_vl": ("qwen2_5_vl", {}, {"format": CT}),
-    f"{CT}, mixtral": ("mixtral", {"num_local_experts": 4}, {"format": CT, "symmetric": True}),
+    f"{CT}, mixtral": ("mixtral", MIXTURE, {"format": CT, "symmetric": True}),
+    "3 bits, experts": ("mixtral", MIXTURE, {"bits": 3}),
     "3 bits, tied head of 8": ("qwen2", {"tie_word_embeddings": True}, {"bits": 3, "head_bits": 8}),
     "2 bits, head of 3": ("llama", {}, {"bits": 2, "head_bits": 3}),
-    **{f"gptq, {b} bits": ("positive", {}, {"format": "gptq", "bits": b}) for b in (2, 3, 8)},
+    **{
+        f"gptq, {bits} bits": ("positive", {}, {"format": "gptq", "bits": bits, "symmetric": False})
+        for bits in (2, 3, 8)
+    },
     "dense": ("llama", {}, {"format": "dense"}),
+}
+# No packed layout of these runs in both engines.
+FOR_VLLM_ALONE = ("gpt2", "gpt_oss", "granitemoe")
+# It would load each of these, and compute with random or misread weights.
+STOPPED = {
+    "experts as awq": ("mixtral", {"format": "awq"}),
+    "experts as gptq": ("mixtral", {"format": "gptq"}),
+    "experts of several widths": ("qwen3_moe", {"target_bits": 3.7, "symmetric": True}),
+    f"granite as {CT}": ("granitemoe", {"format": CT, "symmetric": True}),
+    f"gpt2 as {CT}": ("gpt2", {"format": CT}),
+    "falcon for vllm": ("falcon", {"target": "vllm"}),
 }
 GPU_ONLY = ("awq-gemv", "awq-gemv-fast")
 
@@ -58,89 +71,67 @@ def save_source(folder, family, settings):
     return save_tiny(folder, model=model)
 
 
-def verdict(folder):
-    return inspect(folder, Recipe(), False)["engines"]["transformers"]
+def assert_stops(stock, folder):
+    found = outcome(stock, folder)
+    assert found.startswith("stops") and "saliq.load" in found, found
+    assert not verdict(folder, "transformers")["loads"]
 
 
-def apply_fix(folder):
-    """The result of the `saliq convert` that inspect proposes, if it proposes one."""
-    fixes = [finding["fix"] for finding in verdict(folder)["findings"] if finding["fatal"]]
-    if not fixes or not fixes[0].startswith("saliq convert"):
-        return None
-    _, _, source, destination, _, format = shlex.split(fixes[0])
-    saliq.convert(source, destination, format)
-    return Path(destination)
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory, real_result):
-    work, made = tmp_path_factory.mktemp("folders"), {"real": real_result}
-    for index, (name, (family, settings, options)) in enumerate(RESULTS.items()):
-        source = save_source(work / f"source-{index}", family, settings)
-        made[name] = quantized(work / f"result-{index}", source, **options)
-    for format in GPU_ONLY:
-        made[format] = quantized(work / format, save_tiny(work / "wide", **WIDE), format=format)
-    saliq.convert(real_result, work / "real-ct", CT)
-    made[f"real, {CT}"] = work / "real-ct"
-    for name, (make, *_) in CASES.items():
-        made[f"case: {name}"] = make(work / f"case {name}")
-        if fixed := apply_fix(made[f"case: {name}"]):
-            made[f"fixed: {name}"] = fixed
-    return made
-
-
-@pytest.fixture(scope="module")
-def seen(tmp_path_factory, folders):
-    jobs = {"gptqmodel": {}, CT: {}}
-    for name, folder in folders.items():
-        engine = CT if CT in (folder / "config.json").read_text() else "gptqmodel"
-        question = QUESTION if name.startswith("real") else None
-        jobs[engine][name] = {"folder": str(folder), "ids": IDS.tolist(), "question": question}
-    results, file = {}, tmp_path_factory.mktemp("seen") / "results.pt"
-    for engine, work in jobs.items():
-        run(engine, "python", Path(__file__).with_name("load_stock.py"), json.dumps(work), file)
-        results |= torch.load(file)
-    return results
-
-
-@torch.no_grad()
-def objections(folder, observed, scratch):
-    """What transformers complained of, or else got wrong."""
-    if observed["complaints"]:
-        return observed["complaints"]
-    if inspect(folder, Recipe(), False)["kind"] == "quantized":
-        saliq.convert(folder, scratch, "dense", dtype="float32")
-        folder = scratch
-    exact = SavedModel(folder).load(torch.float32, torch.device("cpu"))(IDS).logits
-    # gptqmodel's CPU kernels work in bfloat16. A wrong zero point is ten times this.
-    distance = (observed["logits"] - exact).norm() / exact.norm()
-    return [] if distance < 0.03 else [f"The logits are off by {distance:.3f}."]
+@pytest.mark.parametrize("family", [*SETTINGS, "qwen2_5_vl"])
+def test_the_result_of_no_flags(tmp_path, stock, family):
+    result = quantized(tmp_path / "out", save_family(tmp_path / "source", family))
+    if family in FOR_VLLM_ALONE:
+        assert_stops(stock, result)
+    else:
+        assert outcome(stock, result) == "right"
 
 
 @pytest.mark.parametrize("name", RESULTS)
-def test_results_load_and_compute_the_same(tmp_path, folders, seen, name):
-    assert objections(folders[name], seen[name], tmp_path) == []
-    assert name == "dense" or verdict(folders[name])["loads"]
+def test_results_load_and_compute_the_same(tmp_path, stock, name):
+    family, settings, options = RESULTS[name]
+    result = quantized(tmp_path / "out", save_source(tmp_path / "a", family, settings), **options)
+    assert outcome(stock, result) == "right"
+    assert name == "dense" or verdict(result, "transformers")["loads"]
 
 
-@pytest.mark.parametrize("name", ["real", f"real, {CT}"])
-def test_a_real_model_answers(seen, name):
-    assert seen[name]["complaints"] == []
-    assert "Paris" in seen[name]["reply"]
+@pytest.mark.parametrize("name", STOPPED)
+def test_what_it_would_get_wrong_stops_it(tmp_path, stock, name):
+    family, options = STOPPED[name]
+    quantize(save_family(tmp_path / "source", family), tmp_path / "out", effort="rtn", **options)
+    assert_stops(stock, tmp_path / "out")
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "falcon", "granitemoe", "gpt_oss"])
+def test_what_a_loaded_model_saves(tmp_path, stock, family):
+    result = quantized(tmp_path / "out", save_family(tmp_path / "source", family))
+    saliq.load(result).save_pretrained(tmp_path / "saved")
+    if family in FOR_VLLM_ALONE:
+        assert_stops(stock, tmp_path / "saved")
+    else:
+        assert outcome(stock, tmp_path / "saved") == "right"
+
+
+@pytest.mark.parametrize("format", [None, CT])
+def test_a_real_model_answers(tmp_path, stock, real_result, format):
+    if format:
+        saliq.convert(real_result, tmp_path, format)
+    seen = stock.observe(tmp_path if format else real_result, IDS, question=QUESTION)
+    assert seen["missing"] == []
+    assert "Paris" in seen["reply"]
 
 
 @pytest.mark.parametrize("format", GPU_ONLY)
-def test_gemv_has_no_kernel_for_a_cpu(folders, seen, format):
-    assert "only on a GPU" in verdict(folders[format])["findings"][0]["problem"]
-    assert "No valid quant linear" in seen[format]["complaints"][0]
+def test_gemv_has_no_kernel_for_a_cpu(tmp_path, stock, format):
+    result = quantized(tmp_path / "out", save_tiny(tmp_path / "wide", **WIDE), format=format)
+    assert "only on a GPU" in verdict(result, "transformers")["findings"][0]["problem"]
+    assert "No valid quant linear" in outcome(stock, result)
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_inspect_predicts_what_happens(tmp_path, folders, seen, case):
-    folder = folders[f"case: {case}"]
-    found = objections(folder, seen[f"case: {case}"], tmp_path / "a")
-    findings = verdict(folder)["findings"]
+def test_inspect_predicts_what_happens(tmp_path, stock, case):
+    folder = CASES[case][0](tmp_path / "case")
+    found, findings = outcome(stock, folder), verdict(folder, "transformers")["findings"]
     fails_here = any(each["fatal"] or "only on a GPU" in each["problem"] for each in findings)
-    assert fails_here == bool(found), found
-    if (fixed := f"fixed: {case}") in folders:
-        assert objections(folders[fixed], seen[fixed], tmp_path / "b") == []
+    assert fails_here == (found != "right"), found
+    if fixed := mended(folder, "transformers"):
+        assert outcome(stock, fixed) == "right"

@@ -11,6 +11,7 @@ from tiny_falcon import make_legacy, tiny_falcon
 import saliq
 
 LOSSLESS = ("awq", "awq-gemv", "awq-gemv-fast", "llm-awq", "compressed-tensors", "gptq")
+MIXTURE = {"num_local_experts": 4, "num_experts_per_tok": 4}
 DOWN = "model.layers.0.mlp.down_proj"
 # Every linear is a multiple of 64 both ways, as marlin needs.
 WIDE = {"hidden_size": 128, "intermediate_size": 256}
@@ -59,10 +60,12 @@ def make_legacy_entry(folder, group_size=32):
 
 def save_scaled_neox(folder):
     """GPT-NeoX with uneven `act.scales`, as AutoAWQ writes it. Returns the equal dense model."""
-    model = save_packed(folder, tiny_model("gpt_neox"), skip=("embed_out", "lm_head"))
+    model = save_packed(
+        folder, tiny_model("gpt_neox", num_key_value_heads=4), skip=("embed_out", "lm_head")
+    )
     scales = {}
     for index, block in enumerate(model.gpt_neox.layers):
-        divisor = torch.linspace(0.5, 2 + index, 128).half()
+        divisor = torch.linspace(0.5, 2 + index, model.config.intermediate_size).half()
         block.mlp.dense_4h_to_h.weight.data /= divisor
         scales[f"gpt_neox.layers.{index}.mlp.act.scales"] = divisor
     edit_tensors(folder, scales)
@@ -98,8 +101,31 @@ def _falcon_with_ones(folder):
 
 
 def _experts(folder, **options):
-    source = save_tiny(folder.with_name(f"{folder.name}-source"), "mixtral", num_local_experts=4)
+    source = save_tiny(folder.with_name(f"{folder.name}-source"), "mixtral", **MIXTURE)
     return quantized(folder, source, **options)
+
+
+def _symmetric(folder, **options):
+    source = save_tiny(folder.with_name(f"{folder.name}-source"))
+    return quantized(folder, source, symmetric=True, **options)
+
+
+def _gptq(folder, **options):
+    return _symmetric(folder, format="gptq", **options)
+
+
+def _stopped(folder):
+    edit_json(_packed(folder) / "config.json", transformers_weights="none")
+    return folder
+
+
+def _per_channel_gptq(folder):
+    """As other tools write it, with one group in a row."""
+    tensors = read_tensors(_converted(folder, "gptq", group_size=-1))
+    rows = {key: t[:1].clone() for key, t in tensors.items() if key.endswith((".scales", "zeros"))}
+    indices = {key: torch.zeros_like(t) for key, t in tensors.items() if key.endswith(".g_idx")}
+    (folder / "saliq-conversion.json").unlink()
+    return edit_entry(edit_tensors(folder, rows | indices), group_size=-1)
 
 
 def _scaled_neox(folder):
@@ -127,7 +153,11 @@ def _head_not_named(folder):
 CASES = {
     "sound": (_packed, None, None),
     "per channel": (lambda f: _packed(f, group_size=-1), None, None),
-    "legacy file": (lambda f: make_legacy_entry(_packed(f)), "no quantization_config", None),
+    "legacy file": (
+        lambda f: make_legacy_entry(_packed(f)),
+        "no quantization_config",
+        "--quantization",
+    ),
     "legacy keys": (
         lambda f: edit_entry(_packed(f), ["bits", "group_size"], w_bit=4, q_group_size=32),
         "no group_size",
@@ -152,7 +182,7 @@ CASES = {
     "undeclared": (lambda f: _skipping(f, ["o_proj"], None), "Stored in float", None),
     "gate": (lambda f: _skipping(f, [], ["gate"]), None, "Stored packed"),
     "half of qkv": (lambda f: _skipping(f, ["k_proj"], ["k_proj"]), None, "run as one"),
-    "packed head": (lambda f: _packed(f, skip=()), "output head", "`lm_head` is not true"),
+    "packed head": (lambda f: _packed(f, skip=()), "output head", "cannot pad"),
     "gpt2": (lambda f: _packed(f, tiny_model("gpt2")), "Conv1D", None),
     "gpt2 as gptq": (
         lambda f: _converted(f, "gptq", model=tiny_model("gpt2")),
@@ -160,12 +190,12 @@ CASES = {
         "without zero points",
     ),
     "bigcode": (
-        lambda f: _converted(f, "awq", model=tiny_model("gpt_bigcode")),
+        lambda f: _converted(f, "awq", model=tiny_model("gpt_bigcode", num_key_value_heads=1)),
         "initializer",
         "refuses",
     ),
     "experts with zero points": (
-        lambda f: _experts(f, format="compressed-tensors"),
+        lambda f: _experts(f, format="compressed-tensors", symmetric=False),
         "no zero points for experts",
         None,
     ),
@@ -176,12 +206,37 @@ CASES = {
         "initializer",
         None,
     ),
-    "gptq per channel": (
-        lambda f: _converted(f, "gptq", group_size=-1),
-        "ignores the zero",
-        "without zero points",
+    "gptq per channel": (_per_channel_gptq, "ignores the zero", "without zero points"),
+    "experts": (_experts, None, None),
+    "experts as awq": (lambda f: _experts(f, format="awq"), "none of these packed", None),
+    "experts per channel": (
+        lambda f: _experts(f, format="awq", group_size=-1),
+        "none of these packed",
+        "without groups",
     ),
-    "experts": (_experts, "fused experts", None),
+    "act-order": (
+        lambda f: edit_entry(_gptq(f), desc_act=True),
+        None,
+        "reordered inputs",
+    ),
+    "gptq without desc_act": (lambda f: edit_entry(_gptq(f), ["desc_act"]), None, "lacks desc_act"),
+    "gptq with a float block, undeclared": (
+        lambda f: edit_entry(_gptq(f, skip="layers.0.mlp"), ["dynamic"]),
+        "same layers in every",
+        "Stored in float",
+    ),
+    "zero_point false": (lambda f: edit_entry(_symmetric(f), zero_point=False), None, None),
+    "float experts beside packed ones": (
+        lambda f: _experts(f, format="compressed-tensors", symmetric=True, skip="layers.0.*"),
+        "that it merges",
+        None,
+    ),
+    "head not declared": (
+        lambda f: _packed(f, tiny_model(vocab_size=320), skip=()),
+        "output head",
+        "`lm_head` is not true",
+    ),
+    "needless stop": (_stopped, "transformers_weights", None),
     "falcon without scales": (lambda f: _packed(f, tiny_falcon()), "uninitialised", None),
     "falcon with ones": (_falcon_with_ones, None, "refuses the tensor"),
     "legacy falcon": (lambda f: make_legacy(_falcon_with_ones(f)), "legacy", "RWForCausalLM"),
@@ -201,7 +256,7 @@ CASES = {
     "gptq of two widths": (
         lambda f: _with_head(f, format="gptq", symmetric=True),
         "one width",
-        "is not among",
+        "cannot pad",
     ),
     "head not named": (_head_not_named, "not the stored one", "not the stored one"),
 }

@@ -9,8 +9,8 @@ from conversion.samples import assert_same_tensors
 from safetensors.torch import load_file
 
 import saliq
-from saliq.core.recipe import Recipe
-from saliq.pipeline.inspection import inspect
+from saliq.quantization.inspection import inspect
+from saliq.recipe.settings import Recipe
 
 DATA = Path(__file__).parents[1] / "data" / "autoawq"
 pytestmark = pytest.mark.parametrize("family", ["llama", "gpt_neox"])

@@ -20,6 +20,7 @@ from conversion.samples import (
     save_scaled_neox,
     snapshot,
 )
+from gguf import GGUFReader
 from runtime.checkpoints import assert_same_output, edit_json, read_tensors, save_packed
 from runtime.test_experts import save_packed_experts
 from tiny import save_tiny, tiny_model
@@ -31,7 +32,7 @@ from typer.testing import CliRunner
 import saliq
 from saliq import ModelError, SettingsError, convert
 from saliq.cli import app
-from saliq.conversion import shards
+from saliq.conversion import staging as shards
 from saliq.conversion.packed import PackedCheckpoint, open_packed
 from saliq.core.names import SCALES_FILE
 
@@ -45,7 +46,11 @@ def load_stock(folder, auto=transformers.AutoModelForCausalLM):
 @pytest.mark.parametrize("format", LOSSLESS)
 @pytest.mark.parametrize(
     ("family", "group_size", "tied"),
-    [("qwen2", 32, True), ("llama", -1, False), ("gpt2", 64, True)],
+    [
+        ("qwen2", 32, True),
+        pytest.param("llama", -1, False, marks=pytest.mark.slow),
+        pytest.param("gpt2", 64, True, marks=pytest.mark.slow),
+    ],
 )
 def test_there_and_back_keeps_every_bit(tmp_path, format, family, group_size, tied):
     model = tiny_model(family, dtype=torch.half, tie_word_embeddings=tied)
@@ -53,8 +58,13 @@ def test_there_and_back_keeps_every_bit(tmp_path, format, family, group_size, ti
     there = convert(tmp_path / "a", tmp_path / "b", format)
     back = convert(tmp_path / "b", tmp_path / "c")
     assert (there["losses"], back["losses"], back["source_format"]) == ([], [], format)
-    assert config_of(tmp_path / "c")["quantization_config"]["group_size"] == group_size
-    assert_same_tensors(tmp_path / "c", tmp_path / "a")
+    if (format, group_size) == ("gptq", -1):  # Stored as groups, which gptqmodel reads rightly.
+        assert_same_output(
+            saliq.load(tmp_path / "c", "float32"), saliq.load(tmp_path / "a", "float32")
+        )
+    else:
+        assert config_of(tmp_path / "c")["quantization_config"]["group_size"] == group_size
+        assert_same_tensors(tmp_path / "c", tmp_path / "a")
     assert (tmp_path / "c/tokenizer.json").read_bytes() == (
         tmp_path / "a/tokenizer.json"
     ).read_bytes()
@@ -69,7 +79,7 @@ def test_formats_are_told_by_their_content_and_run(tmp_path, format):
     edit_json(tmp_path / "b/config.json", quantization_config=None)
     (tmp_path / "b/quantize_config.json").unlink(missing_ok=True)
     packed = open_packed(tmp_path / "b")
-    assert (packed.format, packed.scheme.group_size) == (format, 64)
+    assert (packed.format.name, packed.scheme.group_size) == (format, 64)
     assert torch.equal(packed.read(DOWN).dequantize(), dense.get_submodule(DOWN).weight)
 
 
@@ -83,12 +93,14 @@ def symmetric(tmp_path_factory, wide):
     return quantized(tmp_path_factory.mktemp("symmetric"), wide, symmetric=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", [*LOSSLESS, "awq-marlin"])
 def test_a_symmetric_grid_stays_one(tmp_path, symmetric, format):
     convert(symmetric, tmp_path / "b", format)
-    convert(tmp_path / "b", tmp_path / "c")
+    assert convert(tmp_path / "b", tmp_path / "c")["symmetric"]
     assert_same_tensors(tmp_path / "c", symmetric)
-    assert config_of(tmp_path / "c")["quantization_config"]["zero_point"] is False
+    # vLLM keeps its fast kernels for this, and SGLang reads nothing else.
+    assert config_of(tmp_path / "c")["quantization_config"]["zero_point"] is True
     assert (tmp_path / "c" / SCALES_FILE).read_bytes() == (symmetric / SCALES_FILE).read_bytes()
 
 
@@ -99,10 +111,21 @@ def test_quantize_writes_what_convert_would(tmp_path, wide, symmetric, format):
     )
     summary = convert(symmetric, tmp_path / "b", format)
     assert report["size"] == summary["size"]
+    assert_same_tensors(tmp_path / "a", tmp_path / "b")
     assert report["files"].keys() == summary["files"].keys()
-    for name in summary["files"]:
-        if not name.endswith(".pt"):  # torch gives each archive a random identifier.
+    # Blocks that are solved in the result's layout lie in the file one after another.
+    shards = "model" if format == "compressed-tensors" else ()
+    names = {name for name in summary["files"] if not name.startswith(shards)}
+    for name in names:
+        # torch gives each archive a random identifier, and GGUF holds its source's name.
+        if not name.endswith((".pt", ".gguf")):
             assert (tmp_path / "a" / name).read_bytes() == (tmp_path / "b" / name).read_bytes()
+    if format == "gguf":
+        ours, converted = (GGUFReader(next(tmp_path.glob(f"{n}/*.gguf"))) for n in "ab")
+        assert [t.data.tobytes() for t in ours.tensors] == [
+            t.data.tobytes() for t in converted.tensors
+        ]
+        assert ours.fields["general.name"].contents().lower() == wide.name.lower()
     shown = CliRunner().invoke(app, ["inspect", str(tmp_path / "a")], catch_exceptions=False)
     assert ("Plan " if format == "dense" else f"Format        {format}") in shown.output
 
@@ -110,7 +133,7 @@ def test_quantize_writes_what_convert_would(tmp_path, wide, symmetric, format):
 def test_quantize_refuses_an_unfit_format_before_any_work(tmp_path, wide):
     with pytest.raises(SettingsError, match="--symmetric"):
         quantized(tmp_path / "a", wide, format="awq-marlin")
-    with pytest.raises(SettingsError, match="vLLM's kernels"):
+    with pytest.raises(SettingsError, match="Its GPU kernels take"):
         quantized(tmp_path / "a", wide, group_size=16, target="vllm")
     assert not (tmp_path / "a").exists()
 
@@ -142,7 +165,7 @@ def test_gptq_mirrors_a_zero_point_of_0(tmp_path):
     model.get_submodule(DOWN).weight.data[:3].abs_()
     save_packed(tmp_path / "a", model)
     summary = convert(tmp_path / "a", tmp_path / "b", "gptq")
-    assert any("The 12 group(s)" in note for note in summary["notes"])
+    assert any("12 groups" in note for note in summary["notes"])
     assert (all_tensors(tmp_path / "b")[f"{DOWN}.scales"] < 0).sum() == 12
     convert(tmp_path / "b", tmp_path / "c")
     assert_same_tensors(tmp_path / "c", tmp_path / "a")
@@ -159,12 +182,12 @@ def test_gptq_as_autogptq_left_it(tmp_path):
     assert_same_tensors(tmp_path / "c", tmp_path / "a")
 
 
-def test_reordered_inputs_are_refused(tmp_path):
+def test_reordered_inputs_are_refused_where_there_is_no_index(tmp_path):
     save_packed(tmp_path / "a")
     convert(tmp_path / "a", tmp_path / "b", "gptq")
     edit_tensors(tmp_path / "b", {f"{DOWN}.g_idx": torch.arange(128, dtype=torch.int32) % 4})
-    with pytest.raises(ModelError, match=f"{DOWN} .* reordered"):
-        convert(tmp_path / "b", tmp_path / "c")
+    with pytest.raises(SettingsError, match="awq cannot hold reordered"):
+        convert(tmp_path / "b", tmp_path / "c", "awq")
 
 
 def test_steps_that_float16_cannot_hold(tmp_path, caplog):
@@ -203,7 +226,10 @@ def test_dense_states_its_rounding(tmp_path):
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "gpt_oss"])
 def test_experts(tmp_path, family):
     dense = save_packed_experts(tmp_path / "a", family)
-    convert(tmp_path / "a", tmp_path / "b", "compressed-tensors")
+    # With zero points, vLLM would run gpt-oss wrongly as compressed-tensors.
+    convert(
+        tmp_path / "a", tmp_path / "b", "awq-gemv" if family == "gpt_oss" else "compressed-tensors"
+    )
     convert(tmp_path / "b", tmp_path / "c")
     assert_same_tensors(tmp_path / "c", tmp_path / "a")
     convert(tmp_path / "b", tmp_path / "d", "dense")
@@ -211,6 +237,7 @@ def test_experts(tmp_path, family):
     torch.testing.assert_close(loaded, dense.state_dict(), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
 def test_a_vision_language_model_keeps_its_spelling(tmp_path, family):
     quantized(tmp_path / "a", source := save_tiny_vlm(tmp_path / "float", family))
@@ -232,13 +259,13 @@ def test_vila_keeps_all_but_its_language_model(tmp_path):
     for part in ("vision_tower", "mm_projector"):
         assert [*snapshot(tmp_path / "b" / part).values()] == [*snapshot(source / part).values()]
     assert config_of(tmp_path / "b")["llm_cfg"] == config_of(tmp_path / "b/llm")
-    assert open_packed(tmp_path / "b").format == "gptq"
+    assert open_packed(tmp_path / "b").format.name == "gptq"
     convert(tmp_path / "b", tmp_path / "c")
     assert_same_tensors(tmp_path / "c/llm", source / "llm")
 
 
 def test_a_packed_head_is_declared_and_untied(tmp_path):
-    dense = save_packed(tmp_path / "a", skip=())
+    dense = save_packed(tmp_path / "a", tiny_model(vocab_size=320), skip=())
     edit_json(tmp_path / "a/config.json", tie_word_embeddings=True)
     convert(tmp_path / "a", tmp_path / "b", target="vllm")
     assert config_of(tmp_path / "b")["quantization_config"]["lm_head"] is True
@@ -314,7 +341,7 @@ def test_a_model_with_its_own_code_converts_without_running_it(tmp_path):
 def test_shards_leave_memory_as_they_are_written(tmp_path, monkeypatch):
     dense = save_packed(tmp_path / "a", tiny_model(num_hidden_layers=12))
     monkeypatch.setattr(shards, "LEAST_BYTES", 1)
-    read, write, unwritten, written = PackedCheckpoint.read, shards.write_tensors, [], []
+    read, write, unwritten, written = PackedCheckpoint.read, shards.save_tensors, [], []
 
     def counted_read(self, layer):
         unwritten.append(layer)
@@ -328,11 +355,10 @@ def test_shards_leave_memory_as_they_are_written(tmp_path, monkeypatch):
         write(path, tensors)
 
     monkeypatch.setattr(PackedCheckpoint, "read", counted_read)
-    monkeypatch.setattr(shards, "write_tensors", checked_write)
+    monkeypatch.setattr(shards, "save_tensors", checked_write)
     convert(tmp_path / "a", tmp_path / "b", "dense")
     assert len(written) == len(dense.state_dict())
-    index = json.loads((tmp_path / "b/model.safetensors.index.json").read_text())
-    assert len(set(index["weight_map"].values())) == 15
+    assert [file.name for file in (tmp_path / "b").glob("model*")] == ["model.safetensors"]
     assert_same_output(load_stock(tmp_path / "b"), dense)
 
 
@@ -342,7 +368,7 @@ def test_shards_leave_memory_as_they_are_written(tmp_path, monkeypatch):
         ("b", {"format": "GGML"}, "--format must be one of"),
         ("b", {"format": "awq-gemv", "target": "vllm"}, "--target vllm goes with"),
         ("b", {"dtype": "float32"}, "--dtype goes with"),
-        ("b.gguf", {}, "written as a folder"),
+        ("b.gguf", {"format": "awq"}, "written as a folder"),
         ("b.pt", {"format": "gguf"}, "a .gguf file or a folder"),
         ("b", {"format": "gguf"}, "groups of 16 inputs do not fill"),
         ("b", {"format": "awq-gemv"}, "groups hold 16"),
@@ -360,8 +386,10 @@ def test_sources_that_cannot_be_converted(tmp_path):
         convert(save_tiny(tmp_path / "float"), tmp_path / "b")
     save_packed(tmp_path / "a")
     convert(tmp_path / "a", tmp_path / "a.gguf", "gguf")
-    with pytest.raises(ModelError, match="writes but does not read"):
-        convert(tmp_path / "a.gguf", tmp_path / "b")
+    with pytest.raises(SettingsError, match="is GGUF already"):
+        convert(tmp_path / "a.gguf", tmp_path / "b.gguf")
+    with pytest.raises(SettingsError, match=r"cannot hold Q4_1\. gguf does, and dense"):
+        convert(tmp_path / "a.gguf", tmp_path / "b", "awq")
     with pytest.raises(ModelError, match=r"model\.norm\.weight is missing"):
         convert(edit_tensors(tmp_path / "a", {"model.norm.weight": None}), tmp_path / "b")
 

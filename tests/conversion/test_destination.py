@@ -1,7 +1,8 @@
 """A destination is a whole model or none, and what is not ours is never removed."""
 
-import errno
+import contextlib
 import json
+import resource
 import shutil
 from pathlib import Path
 
@@ -11,8 +12,17 @@ from conversion.samples import assert_same_tensors, snapshot
 from runtime.checkpoints import edit_json, save_packed
 
 from saliq import ModelError, OutputError, ResourceError, convert
-from saliq.conversion import rewriting
-from saliq.conversion.packed import PackedCheckpoint, open_packed
+from saliq.conversion.packed import open_packed
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.fixture(scope="module")
@@ -54,10 +64,9 @@ def test_overwriting_replaces_only_what_was_written(tmp_path, source):
     assert (out / "mine.txt").read_text() == (tmp_path / "outside.txt").read_text() == "mine"
 
     (out / "quantize_config.json").write_text("mine")
-    before = snapshot(out)
-    with pytest.raises(OutputError, match=r"quantize_config\.json is in the way"):
-        convert(source, out, "gptq", overwrite=True)
-    assert snapshot(out) == before
+    convert(source, out, "gptq", overwrite=True)
+    assert (out / "saliq-replaced/quantize_config.json").read_text() == "mine"
+    assert json.loads((out / "quantize_config.json").read_text())["bits"] == 4
 
 
 def test_a_file_is_replaced_only_on_request(tmp_path, source):
@@ -72,17 +81,10 @@ def test_a_file_is_replaced_only_on_request(tmp_path, source):
     ("name", "format"),
     [("new/out", "gptq"), ("old", "awq"), ("x.pt", "llm-awq"), ("x.gguf", "gguf")],
 )
-def test_a_full_disk_leaves_things_as_they_were(tmp_path, source, monkeypatch, name, format):
+def test_a_full_disk_leaves_things_as_they_were(tmp_path, source, name, format):
     convert(source, tmp_path / "old", "gptq")
-    before, read = snapshot(tmp_path), PackedCheckpoint.read
-
-    def failing(self, layer):
-        if ".1." in layer:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return read(self, layer)
-
-    monkeypatch.setattr(PackedCheckpoint, "read", failing)
-    with pytest.raises(ResourceError, match="disk is full"):
+    before = snapshot(tmp_path)
+    with pytest.raises(ResourceError, match="disk is full"), files_of_at_most(50_000):
         convert(source, tmp_path / name, format, overwrite=True)
     assert snapshot(tmp_path) == before
 
@@ -90,7 +92,6 @@ def test_a_full_disk_leaves_things_as_they_were(tmp_path, source, monkeypatch, n
 def test_too_little_disk_is_refused_up_front(tmp_path, source, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    monkeypatch.setattr(rewriting, "write_shards", None)
     with pytest.raises(ResourceError, match="needs at least"):
         convert(source, tmp_path / "out")
 
@@ -129,3 +130,18 @@ def test_a_destination_under_a_file(tmp_path, source):
         convert(source, tmp_path / "file")
     with pytest.raises(OutputError, match="could not be written"):
         convert(source, tmp_path / "file/out")
+
+
+@pytest.mark.parametrize("name", ["x.pt", "x.gguf", "folder"])
+@pytest.mark.parametrize("limit", [10, 5_000, 50_000])
+def test_the_system_refuses_a_write(tmp_path, source, name, limit):
+    with pytest.raises(ResourceError, match="disk is full"), files_of_at_most(limit):
+        convert(source, tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_files_suffix_gives_the_format(tmp_path, source):
+    assert convert(source, tmp_path / "x.GGUF")["format"] == "gguf"
+    assert convert(source, tmp_path / "x.pt")["format"] == "llm-awq"
+    (tmp_path / "folder.pt").mkdir()
+    assert convert(source, tmp_path / "folder.pt")["format"] == "awq"

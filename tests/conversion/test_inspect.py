@@ -1,4 +1,4 @@
-"""`saliq inspect` on anybody's checkpoint. tests/consumers checks its verdicts on transformers."""
+"""`saliq inspect` on anybody's checkpoint. tests/consumers checks its verdicts on the engines."""
 
 import json
 import shlex
@@ -32,7 +32,15 @@ def problems(path, engine, *options):
     return fatal
 
 
-@pytest.mark.parametrize("case", CASES)
+MAIN_CASES = (
+    *("sound", "legacy file", "wrong group size", "marlin", "regex", "half of qkv", "gpt2"),
+    *("experts as awq", "falcon with ones", "not ignored", "uneven gptq", "head not named"),
+)
+
+
+@pytest.mark.parametrize(
+    "case", [c if c in MAIN_CASES else pytest.param(c, marks=pytest.mark.slow) for c in CASES]
+)
 def test_each_problem_is_found_and_its_command_fixes_it(tmp_path, case):
     make, *expected = CASES[case]
     folder = make(tmp_path / "it's a $model")
@@ -67,7 +75,7 @@ def test_what_people_see(tmp_path):
     shown = run("inspect", result)
     assert "awq: 4 bits, group size 128, with zero points" in shown
     assert "transformers  should load it" in shown
-    assert "split over 1 GPU(s), but not 2" in shown
+    assert "Valid tensor-parallel degrees: 1." in shown
     report = json.loads((result / "saliq-report.json").read_text())
     assert inspect(result)["size"] == report["size"]
     assert inspect(source, "--tensor-parallel", "2")["group_size"] == 64

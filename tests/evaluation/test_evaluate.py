@@ -1,17 +1,15 @@
 import pytest
 import torch
 import transformers
-from runtime.checkpoints import read_tensors, save_packed, write_tensors
+from runtime.checkpoints import limit_memory, read_tensors, save_packed, write_tensors
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 from torch.nn import functional
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from saliq.core.errors import CalibrationError, ModelError, SettingsError
-from saliq.evaluation import evaluate, memory, streaming
-from saliq.models.logits import logits_in_parts
-from saliq.models.source import Source
-from saliq.runtime.loading import SavedModel
+from saliq.evaluation import evaluate
+from saliq.hf.logits import logits_in_parts, positions_at_once
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 TEXT = " ".join(str(number**3) for number in range(200))[:1000]
 
 
@@ -31,7 +29,7 @@ def text(tmp_path):
 
 @pytest.fixture
 def nothing_loads(monkeypatch):
-    monkeypatch.setattr(SavedModel, "load_folder", lambda *_: pytest.fail("Refused too late."))
+    monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
 
 
 @torch.no_grad()
@@ -75,11 +73,13 @@ def test_a_text_shorter_than_a_window(pair, text):
     assert_scores(evaluate(*folders, text=text, device="cpu"), models, ["Short.\nVery."])
 
 
-def test_scores_do_not_depend_on_how_logits_are_split(pair, text, monkeypatch):
-    folders, models = pair
-    monkeypatch.setattr("saliq.models.logits._LOGITS_AT_ONCE", 264 * 30)
-    result = evaluate(*folders, text=text, windows=1, length=100, device="cpu")
-    assert_scores(result, models, [TEXT[:100]])
+def test_scores_do_not_depend_on_how_logits_are_split(tmp_path, text):
+    sizes = {"vocab_size": 36_000, "num_hidden_layers": 1}
+    assert positions_at_once(sizes["vocab_size"]) < 500
+    folders = tmp_path / "quantized", save_tiny(tmp_path / "original", **sizes)
+    models = save_packed(folders[0], tiny_model(**sizes)), tiny_model(**sizes)
+    result = evaluate(*folders, text=text, windows=1, length=500, device="cpu")
+    assert_scores(result, models, [TEXT[:500]])
 
 
 @torch.no_grad()
@@ -112,42 +112,45 @@ def test_models_too_large_for_float32_keep_their_dtype(tmp_path, text, monkeypat
     settings = {"text": text, "windows": 1, "length": 8, "device": "cpu"}
     assert evaluate(folder, folder, **settings).dtype == "float32"
     size = sum(tensor.nbytes for tensor in read_tensors(folder).values())
-    monkeypatch.setattr(memory, "_room", lambda _: 3 * size)
+    limit_memory(monkeypatch, int(4.3 * size))
     result = evaluate(folder, folder, **settings)
     assert (result.dtype, result.streamed) == ("bfloat16", False)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "mixtral"])
-def test_a_streamed_original_predicts_the_same(tmp_path, text, monkeypatch, family):
+def test_a_streamed_original_predicts_the_same(tmp_path, text, family):
     sizes = {"gemma2": {"head_dim": 16, "final_logit_softcapping": 0.5}}.get(family, {})
     folder = save_tiny(tmp_path / "model", family, dtype=torch.bfloat16, **sizes)
-    monkeypatch.setattr(streaming, "TOKENS_AT_ONCE", 64)
-    result = evaluate(folder, folder, text=text, windows=3, length=32, device="cpu", stream=True)
-    assert (result.streamed, result.tokens, result.top1) == (True, 93, 1)
+    text.write_text(TEXT * 17)  # One window more than the 16,384 tokens that are streamed at once.
+    result = evaluate(folder, folder, text=text, windows=129, length=128, device="cpu", stream=True)
+    assert (result.streamed, result.tokens, result.top1) == (True, 129 * 127, 1)
     assert result.kl < 1e-6
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu, id="gpu")])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu, id="gpu")])
 def test_models_that_do_not_fit_are_streamed_and_offloaded(pair, text, monkeypatch, device):
     folders, models = pair
-    monkeypatch.setattr(memory, "_room", lambda _: 300_000)
-    load, read, loaded, blocks = SavedModel.load_folder, Source.read_block, [], []
+    limit_memory(monkeypatch, 430_000)
+    ran, in_memory = {}, []
 
-    def watched_load(self, *args):
-        loaded.append(load(self, *args))
-        return loaded[-1]
+    def watch(module, inputs):
+        """Notes which blocks of the original hold weights, whenever one of them reads a window."""
+        if isinstance(module, transformers.LlamaModel):
+            is_dense = type(module.layers[0].mlp.up_proj) is torch.nn.Linear
+            ran.setdefault("original" if is_dense else "quantized", set()).add(module)
+        for original in ran.get("original", ()):
+            if any(module is layer.mlp for layer in original.layers) and inputs[0].shape[1] >= 99:
+                in_memory.append(
+                    [not layer.mlp.up_proj.weight.is_meta for layer in original.layers]
+                )
 
-    def watched_read(self, block):
-        assert all(parameter.is_meta for b in self.blocks for parameter in b.module.parameters())
-        blocks.append(block.index)
-        return read(self, block)
-
-    monkeypatch.setattr(SavedModel, "load_folder", watched_load)
-    monkeypatch.setattr(Source, "read_block", watched_read)
-    result = evaluate(*folders, text=text, windows=2, length=100, device=device)
+    with register_module_forward_pre_hook(watch):
+        result = evaluate(*folders, text=text, windows=2, length=100, device=device)
     assert_scores(result, models, [TEXT[:100], TEXT[500:600]], 1e-4 if device == "cpu" else 0.03)
-    assert (result.streamed, blocks, len(loaded)) == (True, [0, 1], 1)
-    assert any(getattr(module, "offloaded", False) for module in loaded[0].modules())
+    assert result.streamed
+    assert in_memory == [[True, False]] * 2 + [[False, True]] * 2
+    [quantized] = ran["quantized"]
+    assert any(getattr(module, "offloaded", False) for module in quantized.modules())
 
 
 @pytest.mark.parametrize("content", ["", " \n\n", "a"])
@@ -199,7 +202,7 @@ def test_a_damaged_original_gets_no_score(pair, text, replacement, message):
         evaluate(quantized, original, text=text, windows=1, length=8)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_on_a_gpu(pair, text):
     folders, models = pair
     result = evaluate(*folders, text=text, windows=1, length=500)

@@ -2,7 +2,7 @@ import json
 import sys
 
 import pytest
-import torch
+import transformers
 from evaluation.benchmarks_at_hand import ROWS, accuracy, hub, usual_perplexity, write_task
 from runtime.checkpoints import save_packed
 from tiny import tiny_model, tiny_tokenizer
@@ -11,7 +11,6 @@ from typer.testing import CliRunner
 from saliq.cli import app
 from saliq.core.errors import CalibrationError, SettingsError
 from saliq.evaluation import run_tasks, wikitext
-from saliq.runtime.loading import SavedModel
 
 
 @pytest.fixture
@@ -38,6 +37,7 @@ def test_windows_hold_2048_tokens_of_a_longer_context():
         wikitext.perplexity(model, tiny_tokenizer(), "a b")
 
 
+@pytest.mark.slow
 def test_the_command_runs_both_kinds_of_task(tmp_path, dense, monkeypatch):
     pytest.importorskip("lm_eval")
     tasks = f"wikitext, {write_task(tmp_path, monkeypatch)}"
@@ -53,7 +53,7 @@ def test_the_command_runs_both_kinds_of_task(tmp_path, dense, monkeypatch):
 
 def test_tasks_are_checked_before_the_model_is_read(tmp_path, dense, monkeypatch):
     pytest.importorskip("lm_eval")
-    monkeypatch.setattr(SavedModel, "load_folder", lambda *_: pytest.fail("It was loaded."))
+    monkeypatch.delattr(transformers.PreTrainedModel, "from_pretrained")
     with hub(monkeypatch, tmp_path, None), pytest.raises(CalibrationError, match="--text FILE"):
         run_tasks(tmp_path / "model", "wikitext")
     for tasks, options, message in [
@@ -64,11 +64,11 @@ def test_tasks_are_checked_before_the_model_is_read(tmp_path, dense, monkeypatch
         with pytest.raises(SettingsError, match=message):
             run_tasks(tmp_path / "model", tasks, **options)
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
-    with pytest.raises(SettingsError, match=r"saliq\[harness\]"):
+    with pytest.raises(SettingsError, match=r"\.\[harness\]"):
         run_tasks(tmp_path / "model", "piqa")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_wikitext_on_a_gpu(tmp_path, dense):
     (text := tmp_path / "copy.txt").write_text("\n\n".join(ROWS))
     found = run_tasks(tmp_path / "model", "wikitext", text=text, dtype="float16").wikitext

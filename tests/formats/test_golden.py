@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from saliq.core.scheme import Scheme
-from saliq.core.weight import QuantizedWeight
-from saliq.formats import LAYOUTS, gguf_blocks
+from saliq.formats import gguf as gguf_blocks
 from saliq.formats.layout import Slot
-from saliq.formats.recognition import recognise
+from saliq.formats.registry import LAYOUTS, recognise
+from saliq.schemes.integer import IntegerScheme
+from saliq.schemes.weight import QuantizedWeight
 
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 FILES = {
@@ -32,7 +32,7 @@ exactly = {"atol": 0, "rtol": 0}
 def golden(name):
     tensors = load_file(GOLDEN / f"{name}.safetensors")
     tensors.pop("bias", None)
-    return tensors, tensors.pop("expected_weight"), Scheme(symmetric=name in SYMMETRIC)
+    return tensors, tensors.pop("expected_weight"), IntegerScheme(symmetric=name in SYMMETRIC)
 
 
 def source_weight(name):
@@ -71,7 +71,7 @@ def test_gguf_blocks(name, fields):
     zeros = (-minimums / steps).round().clamp(0, 15).byte()
     weight = QuantizedWeight(levels.round().byte().flatten(1), steps, zeros)
 
-    written = gguf_blocks.encode(weight, Scheme(group_size=32, symmetric=fields == 1))
+    written = gguf_blocks.encode(weight, IntegerScheme(group_size=32, symmetric=fields == 1))
     wanted = blocks.clone()
     if fields == 2:
         wanted[..., 2:4] = (-steps.float() * zeros).half()[..., None].view(torch.uint8)

@@ -6,12 +6,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from saliq.core.scheme import Scheme
-from saliq.core.weight import QuantizedWeight
-from saliq.formats import LAYOUTS, awq_gemm, gguf_blocks
-from saliq.formats.gptq import Gptq
+from saliq.formats import awq_gemm
+from saliq.formats import gguf as gguf_blocks
+from saliq.formats.gptq import GptqLayout
 from saliq.formats.layout import Slot
-from saliq.formats.recognition import recognise
+from saliq.formats.registry import LAYOUTS, recognise
+from saliq.schemes.integer import IntegerScheme
+from saliq.schemes.weight import QuantizedWeight
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
 
@@ -50,7 +51,7 @@ def random_weight(outputs, inputs, scheme, seed=0, dtype=torch.float16):
 def cases(draw, format):
     layout = LAYOUTS[format]
     symmetric = format == "awq-marlin" or draw(st.booleans())
-    scheme = Scheme(4, draw(st.sampled_from([32, 64, 128, 256, -1])), symmetric)
+    scheme = IntegerScheme(4, draw(st.sampled_from([32, 64, 128, 256, -1])), symmetric)
     outputs = layout.output_multiple * draw(st.integers(1, 5))
     inputs = max(64, scheme.group_size) * draw(st.integers(1, 11))
     assert layout.obstacle(outputs, inputs, scheme) is None
@@ -59,10 +60,14 @@ def cases(draw, format):
 
 
 def assert_same(actual, expected):
-    torch.testing.assert_close(vars(actual), vars(expected), atol=0, rtol=0)
+    torch.testing.assert_close(actual.tensors, expected.tensors, atol=0, rtol=0)
+    assert (actual.bits, actual.levels) == (expected.bits, expected.levels)
 
 
-@pytest.mark.parametrize("format", LAYOUTS)
+WITH_WHOLE_ZEROS = [name for name in LAYOUTS if name != "mlx"]
+
+
+@pytest.mark.parametrize("format", WITH_WHOLE_ZEROS)
 @seeded
 @given(data=st.data())
 def test_a_round_trip_keeps_everything(format, data):
@@ -80,7 +85,7 @@ def test_a_round_trip_keeps_everything(format, data):
     assert_same(QuantizedWeight(weight.codes, *layout.decode_grid(tensors, scheme)), weight)
 
 
-@pytest.mark.parametrize("format", LAYOUTS)
+@pytest.mark.parametrize("format", WITH_WHOLE_ZEROS)
 @seeded
 @given(data=st.data())
 def test_each_code_is_where_the_format_says(format, data):
@@ -102,7 +107,7 @@ def test_the_size_of_gemm_is_predicted(case):
 
 @pytest.mark.parametrize("group_size", [64, -1])
 def test_marlin_steps_are_where_the_format_says(group_size):
-    scheme = Scheme(4, group_size, True)
+    scheme = IntegerScheme(4, group_size, True)
     weight, n = random_weight(192, 128, scheme), torch.arange(192)
     by_group = 64 * (n // 64) + 8 * (n % 8) + n // 8 % 8
     by_channel = 32 * (n // 32) + 8 * (n % 8 // 2) + 2 * (n // 8 % 4) + n % 2
@@ -114,7 +119,7 @@ def test_marlin_steps_are_where_the_format_says(group_size):
     ("group_size", "inputs", "length"), [(128, 1152, 16), (64, 576, 16), (32, 64, 32), (-1, 640, 8)]
 )
 def test_gemv_pads_with_zeros(group_size, inputs, length):
-    scheme = Scheme(4, group_size)
+    scheme = IntegerScheme(4, group_size)
     weight = random_weight(8, inputs, scheme)
     steps = LAYOUTS["awq-gemv"].encode(weight, scheme)["scales"]
     assert steps.shape == (8, length)
@@ -137,11 +142,15 @@ def test_a_plain_gptq_reader_gets_the_same_weights(case):
 
 @pytest.mark.parametrize(
     ("layout", "word"),
-    [(Gptq(), 0x6543210F), (Gptq(borrows=True), 0x654320FF), (Gptq(version=2), 0x76543210)],
+    [
+        (GptqLayout(), 0x6543210F),
+        (GptqLayout(borrows=True), 0x654320FF),
+        (GptqLayout(version=2), 0x76543210),
+    ],
 )
 def test_each_way_of_storing_a_gptq_zero_point_of_0(layout, word):
     tensors = {"qzeros": torch.tensor([[word]], dtype=torch.int32), "scales": torch.ones(1, 8)}
-    assert layout.decode_grid(tensors, Scheme())[1].flatten().tolist() == list(range(8))
+    assert layout.decode_grid(tensors, IntegerScheme())[1].flatten().tolist() == list(range(8))
 
 
 @seeded
@@ -155,7 +164,7 @@ def test_the_gguf_library_reads_our_blocks(case):
 
 
 def test_offsets_that_hide_no_whole_zero_point_are_refused():
-    scheme, layout = Scheme(), LAYOUTS["llm-awq"]
+    scheme, layout = IntegerScheme(), LAYOUTS["llm-awq"]
     tensors = layout.encode(random_weight(8, 128, scheme), scheme)
     tensors["scaled_zeros"] = -2.5 * tensors["scales"]
     with pytest.raises(ValueError, match="not whole zero points"):
@@ -165,12 +174,17 @@ def test_offsets_that_hide_no_whole_zero_point_are_refused():
 @pytest.mark.parametrize(
     ("format", "size", "scheme", "reason"),
     [
-        ("awq", (12, 128), Scheme(), "12 outputs are not a multiple of 8"),
-        ("awq", (8, 192), Scheme(), "192 inputs are not a multiple of 128"),
-        ("awq-gemv", (8, 96), Scheme(4, 48), "groups hold 48"),
-        ("awq-gemv-fast", (8, 96), Scheme(4, 32), "96 inputs are not a multiple of 64"),
-        ("awq-marlin", (64, 128), Scheme(), "has zero points"),
-        ("awq-marlin", (32, 128), Scheme(symmetric=True), "32 outputs are not a multiple of 64"),
+        ("awq", (12, 128), IntegerScheme(), "12 outputs are not a multiple of 8"),
+        ("awq", (8, 192), IntegerScheme(), "192 inputs are not a multiple of 128"),
+        ("awq-gemv", (8, 96), IntegerScheme(4, 48), "groups hold 48"),
+        ("awq-gemv-fast", (8, 96), IntegerScheme(4, 32), "96 inputs are not a multiple of 64"),
+        ("awq-marlin", (64, 128), IntegerScheme(), "has zero points"),
+        (
+            "awq-marlin",
+            (32, 128),
+            IntegerScheme(symmetric=True),
+            "32 outputs are not a multiple of 64",
+        ),
     ],
 )
 def test_obstacles(format, size, scheme, reason):

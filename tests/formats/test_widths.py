@@ -4,10 +4,11 @@ import gguf
 import pytest
 import torch
 
-from saliq.core.scheme import Scheme
-from saliq.core.weight import QuantizedWeight
-from saliq.formats import LAYOUTS, gguf_blocks
-from saliq.formats.entries import make_entry, parse_entry
+from saliq.formats import gguf as gguf_blocks
+from saliq.formats.quant_config import parse_entry
+from saliq.formats.registry import FORMATS, LAYOUTS
+from saliq.schemes.integer import IntegerScheme
+from saliq.schemes.weight import QuantizedWeight
 
 pytestmark = pytest.mark.parametrize("bits", [2, 3, 8])
 
@@ -29,7 +30,7 @@ def side_by_side(values, bits):
 
 
 def test_compressed_tensors(bits):
-    weight, scheme = random_weight(37, 96, 32, bits=bits), Scheme(bits, 32)
+    weight, scheme = random_weight(37, 96, 32, bits=bits), IntegerScheme(bits, 32)
     tensors = LAYOUTS["compressed-tensors"].encode(weight, scheme)
     slots = LAYOUTS["compressed-tensors"].slots(37, 96, scheme)
     assert {part: (t.shape, t.dtype) for part, t in tensors.items()} == slots
@@ -40,7 +41,7 @@ def test_compressed_tensors(bits):
 
 
 def test_gptq_mirrors_a_zero_point_of_0(bits):
-    weight, scheme = random_weight(64, 96, 32, bits=bits), Scheme(bits, 32)
+    weight, scheme = random_weight(64, 96, 32, bits=bits), IntegerScheme(bits, 32)
     weight.zeros.clamp_(min=1)[10, 0] = 0  # At 3 bits, it straddles two words.
     tensors = LAYOUTS["gptq"].encode(weight, scheme)
     assert stream(tensors["qweight"][:, 5]) == side_by_side(weight.codes[5], bits)
@@ -51,7 +52,7 @@ def test_gptq_mirrors_a_zero_point_of_0(bits):
 
 
 def test_gguf_holds_the_weights_exactly(bits):
-    scheme = Scheme(group_size=64).at(bits)
+    scheme = IntegerScheme(group_size=64).at(bits)
     weight = random_weight(5, 128, 64, symmetric=scheme.symmetric, bits=bits)
     kind = gguf.GGMLQuantizationType[gguf_blocks.type_name(scheme)]
     read = gguf.dequantize(gguf_blocks.encode(weight, scheme).numpy(), kind)
@@ -60,8 +61,11 @@ def test_gguf_holds_the_weights_exactly(bits):
 
 def test_experts_of_one_width_share_a_target(bits):
     experts = [f"model.layers.{b}.mlp.experts.{e}.w1" for b in (1, 11) for e in range(2)]
-    named = dict.fromkeys(experts[:3], Scheme().at(bits))
-    entry = make_entry("compressed-tensors", Scheme(), experts, ["lm_head"], named)
+    named = dict.fromkeys(experts[:3], IntegerScheme().at(bits))
+    entry = FORMATS["compressed-tensors"].make_entry(IntegerScheme(), experts, ["lm_head"], named)
     targets = [group["targets"] for group in entry["config_groups"].values()]
-    assert targets == [["Linear"], [experts[2], r"re:(.*\.)?layers\.1\.mlp\.experts\.\d+\.w1$"]]
+    assert targets == [
+        ["Linear", experts[3]],
+        [experts[2], r"re:(.*\.)?layers\.1\.mlp\.experts\.\d+\."],
+    ]
     assert parse_entry(entry, "").widths == {4: False, bits: bits == 8}

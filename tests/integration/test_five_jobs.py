@@ -11,6 +11,7 @@ import sys
 
 import pytest
 import torch
+from runs import tensors_in
 from runtime.checkpoints import IDS, assert_same_output, edit_json, read_tensors, write_tensors
 from tiny import save_tiny, tiny_model
 from tiny_falcon import save_falcon
@@ -19,6 +20,8 @@ from transformers import AutoModelForCausalLM
 
 import saliq
 from awq.quantize.pre_quant import apply_awq
+
+pytestmark = pytest.mark.slow
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES = {"hidden_size": 128, "max_position_embeddings": 32}
@@ -114,8 +117,7 @@ model.save_quantized(out)
     else:
         save_deep(tmp_path / "model", 80, **SIZES)
     assert f"on {DEVICE}" in python("-c", PREAMBLE + script).stderr
-    index = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
-    assert sum(key.endswith(".qweight") for key in index["weight_map"]) == 80 * 7
+    assert sum(key.endswith(".qweight") for key in tensors_in(tmp_path / "out")) == 80 * 7
     with torch.no_grad():
         logits = saliq.load(tmp_path / "out", "float32")(IDS.to(DEVICE)).logits
     assert relative_error(logits, tmp_path / "model") < 0.5

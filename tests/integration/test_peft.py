@@ -21,10 +21,9 @@ import saliq.transformers
 from saliq.core.errors import ModelError
 from saliq.core.names import SCALES_FILE
 from saliq.core.stored_scales import LayerScales, read_scales
-from saliq.runtime.linear import PackedLinear
+from saliq.layers.linear import PackedLinear
 
 peft = pytest.importorskip("peft")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load(folder, **options):
@@ -83,6 +82,7 @@ def test_training_and_merging_at_other_widths(tmp_path):
     assert_same_output(merged, dense, 1e-3)
 
 
+@pytest.mark.slow
 def test_the_trainer_with_checkpointed_gradients(tmp_path):
     save_packed(tmp_path / "model")
     model = with_lora(load(tmp_path / "model"))
@@ -203,7 +203,7 @@ def test_what_cannot_be_carried_over_is_said(tmp_path, pair, caplog):
     assert "does not record the channel scales" in caplog.text
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_training_and_merging_on_a_gpu(tmp_path):
     dense = with_lora(save_packed(tmp_path))
     model = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float16")).cuda()

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 import saliq.transformers
 from saliq.core.errors import ModelError
-from saliq.runtime.linear import PackedLinear
+from saliq.layers.linear import PackedLinear
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.03, torch.bfloat16: 0.2}
 
@@ -139,7 +139,7 @@ def test_float_models_are_as_before_and_damage_is_named(tmp_path):
         load(tmp_path / "awq")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_on_a_gpu(tmp_path, dtype):
     dense = save_packed(tmp_path)

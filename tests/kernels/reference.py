@@ -1,15 +1,14 @@
-"""Random problems, and the one float64 product that every kernel must match."""
+"""Random specs, and the one float64 product that every kernel must match."""
 
 import pytest
 import torch
 
-from saliq.core.weight import QuantizedWeight
+from saliq.schemes.weight import QuantizedWeight
 
 GPU = torch.cuda.is_available()
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 
 HALF, BFLOAT, FLOAT = torch.float16, torch.bfloat16, torch.float32
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 # A row's relative error. A kernel may round the step, the weight and the result, by half an
 # epsilon each; float32 instead shows the rounding of its long sums.
 TOLERANCE = {HALF: torch.finfo(HALF).eps, BFLOAT: torch.finfo(BFLOAT).eps, FLOAT: 1e-5}

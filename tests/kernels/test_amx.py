@@ -7,8 +7,9 @@ import torch
 
 from saliq import kernels
 from saliq.core import native
-from saliq.kernels import amx, choice
-from saliq.kernels.problem import Problem
+from saliq.kernels import choice
+from saliq.kernels.cpu import amx
+from saliq.kernels.spec import MatmulSpec
 
 from . import reference
 from .reference import BFLOAT, FLOAT, HALF, assert_matches, random_weight
@@ -27,7 +28,7 @@ def library():
 def multiply(library, x, weight, bias=None):
     packed = kernels.prepare(weight, CPU)
     reference.poison_free_memory((len(x), weight.out_features), x.dtype, CPU)
-    return amx.product(library, Problem.of(packed, len(x), x.dtype))(x, packed, bias)
+    return amx.product(library, MatmulSpec.of(packed, len(x), x.dtype))(x, packed, bias)
 
 
 # Patches that end within a group, two slabs, two bands, and outputs that end within a tile.
@@ -64,7 +65,7 @@ def test_it_takes_many_rows_but_never_narrows_exact_ones(library, monkeypatch):
 
     def is_chosen(inputs, rows, dtype):
         packed = kernels.prepare(random_weight(512, inputs, inputs), CPU)
-        return choice.choose.__wrapped__(Problem.of(packed, rows, dtype)).name == "cpu-amx"
+        return choice.choose.__wrapped__(MatmulSpec.of(packed, rows, dtype)).name == "cpu-amx"
 
     assert is_chosen(512, 40, FLOAT) and is_chosen(64, 40, BFLOAT)
     assert not (is_chosen(512, 4, BFLOAT) or is_chosen(520, 40, BFLOAT) or is_chosen(64, 40, FLOAT))

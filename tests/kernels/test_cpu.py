@@ -1,6 +1,5 @@
 """The C kernels, built for every instruction set that this processor can run."""
 
-import ctypes
 import platform
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,10 +7,10 @@ import pytest
 import torch
 
 from saliq import kernels
-from saliq.core import native
-from saliq.core.weight import QuantizedWeight
-from saliq.kernels import cpu
-from saliq.kernels.problem import Problem
+from saliq.core import native, torch_compat
+from saliq.kernels.cpu import matmul
+from saliq.kernels.spec import MatmulSpec
+from saliq.schemes.weight import QuantizedWeight
 
 from . import reference
 from .reference import BFLOAT, FLOAT, HALF, assert_matches, random_weight
@@ -38,7 +37,7 @@ def library(request):
     with pytest.MonkeyPatch.context() as patch:
         if flags:
             patch.setenv("CC", f"cc {flags}")
-        return native._load(cpu.SOURCE)
+        return native._load(matmul.SOURCE)
 
 
 @pytest.fixture
@@ -49,16 +48,16 @@ def threads():
 
 
 def multiply(library, x, weight, bias=None, rounded=False):
-    if rounded and not cpu.can_round(library):
+    if rounded and not matmul.can_round(library):
         pytest.skip("needs AVX2")
     packed = kernels.prepare(weight, CPU)
     reference.poison_free_memory((len(x), weight.out_features), x.dtype, CPU)
-    return cpu.product(library, Problem.of(packed, len(x), x.dtype), rounded)(x, packed, bias)
+    return matmul.product(library, MatmulSpec.of(packed, len(x), x.dtype), rounded)(x, packed, bias)
 
 
 def to_eight_bits(x):
     """Loud blocks are rounded twice, which is exact to within `TWICE_ROUNDED`."""
-    blocks = x.float().unflatten(1, (-1, cpu.BLOCK))
+    blocks = x.float().unflatten(1, (-1, matmul.BLOCK))
     largest = blocks.abs().amax(2, keepdim=True)
     levels = (blocks * (torch.tensor(127.0) / largest)).round().nan_to_num()
     is_loud = largest > 1.25 * largest.mean(1, keepdim=True)
@@ -114,34 +113,41 @@ def test_a_row_does_not_depend_on_its_batch(library, rounded, dtype):
 def test_expanding_rounds_only_once(library, step_dtype, dtype):
     weight = random_weight(67, 96, 24, step_dtype)
     weight.steps[:4, 0] = torch.tensor([6e-8, -3e-5, 0, 6e4])
-    actual = cpu.expand(library, kernels.prepare(weight, CPU), dtype)
+    actual = matmul.expand(library, kernels.prepare(weight, CPU), dtype)
     assert torch.equal(actual, reference.dense(weight).to(dtype))
 
 
-@pytest.mark.parametrize("has_openmp", [True, False])
+@pytest.fixture(params=["as built", "without OpenMP"])
+def torch_build(request, monkeypatch):
+    if request.param == "without OpenMP":
+        monkeypatch.setattr(torch._C, "__file__", "no-such-library")
+        assert torch_compat.openmp_parallel() is None
+    matmul.team.cache_clear()
+    yield
+    matmul.team.cache_clear()
+
+
 @pytest.mark.parametrize("rows", [4, 70])
-def test_threads_change_nothing(threads, monkeypatch, has_openmp, rows):
-    if not has_openmp:
-        monkeypatch.setattr(cpu, "team", lambda: ctypes.cast(cpu._python_team, ctypes.c_void_p))
-    library = native.load_library(cpu.SOURCE)
+def test_threads_change_nothing(threads, torch_build, rows):
+    library = native.load_library(matmul.SOURCE)
     weight, x = random_weight(1100, 512, 128), torch.randn(rows, 512)
     results = []
     for count in (1, 3):
         threads(count)
-        dense = cpu.expand(library, kernels.prepare(weight, CPU), FLOAT)
-        results.append((multiply(library, x, weight, rounded=cpu.can_round(library)), dense))
+        dense = matmul.expand(library, kernels.prepare(weight, CPU), FLOAT)
+        results.append((multiply(library, x, weight, rounded=matmul.can_round(library)), dense))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_large_weights_round_their_inputs_unless_told_not_to():
-    if not cpu.can_round(native.load_library(cpu.SOURCE)):
+    if not matmul.can_round(native.load_library(matmul.SOURCE)):
         pytest.skip("needs AVX2")
     weight, x = random_weight(512, 512, 128), torch.randn(2, 512)
     packed = kernels.prepare(weight, CPU)
     with kernels.exact():
         assert [kernels.kernel_name(packed, n, FLOAT) for n in (2, 512)] == [
             "cpu-exact",
-            "cpu-slabs",
+            "cpu-dequant",
         ]
         assert_matches(kernels.linear(x, packed), reference.product(x, weight), FLOAT)
         with ThreadPoolExecutor(1) as other:
@@ -151,7 +157,7 @@ def test_large_weights_round_their_inputs_unless_told_not_to():
 
 
 @pytest.mark.parametrize("dtype", [FLOAT, BFLOAT])
-def test_many_slabs(dtype):
+def test_many_blocks_to_expand(dtype):
     weight, bias = random_weight(1100, 2048, 128), torch.randn(1100)
     x = torch.randn(130, 2048).to(dtype).requires_grad_()
     with kernels.exact():

@@ -6,12 +6,12 @@ import torch
 from saliq import kernels
 from saliq.kernels.cuda import products
 from saliq.kernels.cuda.tilings import Mma, Wgmma
-from saliq.kernels.problem import Problem
+from saliq.kernels.spec import MatmulSpec
 
 from . import reference
 from .reference import BFLOAT, HALF, assert_matches, random_weight
 
-pytestmark = reference.needs_gpu
+pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda", 0)
 TILINGS = [
@@ -34,13 +34,13 @@ def build(packed, rows, dtype, tiling, experts=0):
     chip = products.chip_of(CUDA)
     if isinstance(tiling, Wgmma) and not chip.is_hopper:
         pytest.skip("needs Hopper")
-    problem = Problem.of(packed, rows, dtype, experts)
-    if tiling.launch(problem, chip).shared_bytes > chip.shared_bytes:
+    spec = MatmulSpec.of(packed, rows, dtype, experts)
+    if tiling.launch(spec, chip).shared_bytes > chip.shared_bytes:
         pytest.skip("needs more shared memory")
     if dtype == BFLOAT and chip.capability < (8, 0):
         pytest.skip("needs Ampere")
     reference.poison_free_memory((rows, packed.out_features), dtype, CUDA)
-    return products.product(problem, tiling)
+    return products.product(spec, tiling)
 
 
 @each_tiling

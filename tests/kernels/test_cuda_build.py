@@ -1,6 +1,7 @@
 """What needs no GPU: the CUDA kernels compile for every chip, with settings that fit it."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from saliq.kernels import layouts
 from saliq.kernels.cuda import compiler, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
-from saliq.kernels.problem import Problem
+from saliq.kernels.spec import MatmulSpec
 
 from .reference import BFLOAT, HALF
 
@@ -22,9 +23,11 @@ CHIPS = {
 }
 
 
-def problem_of(rows, outputs=4096, inputs=4096, width=128, dtype=HALF, experts=0):
+def spec_of(rows, outputs=4096, inputs=4096, width=128, dtype=HALF, experts=0):
     layout = next(iter(layouts.RECORD_STEPS))
-    return Problem(torch.device("cuda"), HALF, layout, outputs, inputs, width, rows, dtype, experts)
+    return MatmulSpec(
+        torch.device("cuda"), HALF, layout, outputs, inputs, width, rows, dtype, experts
+    )
 
 
 @pytest.fixture
@@ -37,21 +40,23 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def built(problem, chip):
-    tiling = tuning.best(problem, chip)
-    return compiler.machine_code(tiling.name, tiling.macros(problem), chip.architecture)
+def built(spec, chip):
+    tiling = tuning.best(spec, chip)
+    return compiler.machine_code(tiling.name, tiling.macros(spec), chip.architecture)
 
 
-@pytest.mark.parametrize("name", CHIPS)
+@pytest.mark.parametrize(
+    "name", [one if one == "H100" else pytest.param(one, marks=pytest.mark.slow) for one in CHIPS]
+)
 def test_the_kernels_compile(cache, name):
     chip = CHIPS[name]
     dtype = BFLOAT if chip.capability >= (8, 0) else HALF
-    problems = [problem_of(1), problem_of(32, width=32, dtype=dtype), problem_of(8, experts=64)]
+    specs = [spec_of(1), spec_of(32, width=32, dtype=dtype), spec_of(8, experts=64)]
     if chip.is_hopper:
-        problems += [problem_of(2048), problem_of(512, dtype=dtype, experts=8)]
-    for problem in problems:
-        assert built(problem, chip).startswith(b"\x7fELF")
-    assert len(list(cache.iterdir())) == len(problems)
+        specs += [spec_of(2048), spec_of(512, dtype=dtype, experts=8)]
+    for spec in specs:
+        assert built(spec, chip).startswith(b"\x7fELF")
+    assert len(list(cache.iterdir())) == len(specs)
 
 
 @pytest.mark.parametrize("name", CHIPS)
@@ -60,27 +65,28 @@ def test_every_choice_fits_the_chip(name):
     sizes = [(3, 96), (576, 1536), (4096, 14336), (28672, 4096), (152064, 8192)]
     counts = [1, 2, 5, 9, 17, 33, 64, 100, 256, 700, 40000]
     for rows, size, width, experts in itertools.product(counts, sizes, [16, 32, 128], [0, 128]):
-        problem = problem_of(rows, *size, width, experts=experts)
-        if (tiling := tuning.best(problem, chip)) is None:
-            assert not chip.is_hopper and problem.typical_rows > tuning.MMA_ROWS
+        spec = spec_of(rows, *size, width, experts=experts)
+        if (tiling := tuning.best(spec, chip)) is None:
+            assert not chip.is_hopper and spec.typical_rows > tuning.MMA_ROWS
             continue
-        launch = tiling.launch(problem, chip)
+        launch = tiling.launch(spec, chip)
         assert launch.shared_bytes <= chip.shared_bytes and 0 < launch.blocks < 2**31
         if isinstance(tiling, Wgmma):
             # A block with no chunk, or a ring of one stage, would never finish.
-            assert chip.is_hopper and tiling.split <= min(problem.chunks, 8) and tiling.stages >= 2
+            assert chip.is_hopper and tiling.split <= min(spec.chunks, 8) and tiling.stages >= 2
 
 
-def test_the_cache_is_used_and_repaired(cache, monkeypatch):
-    arguments = problem_of(1), CHIPS["A100"]
+def test_the_cache_is_used_and_repaired(cache):
+    arguments = spec_of(1), CHIPS["A100"]
     code = built(*arguments)
     (stored,) = cache.iterdir()
     stored.write_bytes(code[:1000])
     assert built(*arguments) == code
-    monkeypatch.setattr(compiler, "_compile", None)
+    os.utime(stored, (0, 0))
     assert built(*arguments) == code
+    assert stored.stat().st_mtime == 0  # Compiling again would have replaced it.
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.write_text("a file in the folder's place")
-    assert built(problem_of(1), CHIPS["A100"]).startswith(b"\x7fELF")
+    assert built(spec_of(1), CHIPS["A100"]).startswith(b"\x7fELF")

@@ -5,7 +5,7 @@ import torch
 
 from saliq import kernels
 from saliq.core import native
-from saliq.kernels import choice, gpu
+from saliq.kernels import choice
 from saliq.kernels.cuda import products
 
 from . import reference
@@ -15,7 +15,6 @@ from .reference import FLOAT, HALF, assert_matches, random_weight
 @pytest.fixture(autouse=True)
 def nothing_built(monkeypatch, tmp_path):
     monkeypatch.setenv("SALIQ_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(choice, "_broken", set())
     caches = (choice.choose, choice.choose_expand, native.load_library)
     for cache in caches:
         cache.cache_clear()
@@ -42,7 +41,7 @@ def kernels_used(device, dtype):
 def test_no_working_c_compiler(monkeypatch, caplog, compiler):
     monkeypatch.setenv("CC", compiler)
     assert kernels_used("cpu", FLOAT) == ["portable"] * 3
-    assert len(caplog.records) == 1 and "Could not build cpu.c" in caplog.text
+    assert len(caplog.records) == 1 and "Could not build matmul.c" in caplog.text
 
 
 @pytest.mark.parametrize("fault", ["damaged", "unwritable"])
@@ -66,12 +65,13 @@ def fail(*_arguments):
     raise OSError("not installed")
 
 
-@reference.needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_no_nvrtc(monkeypatch, caplog, has_triton):
+    monkeypatch.setattr(choice, "_broken", set())  # Later tests must not inherit the fault.
     monkeypatch.setattr(products, "_function", fail)
     if not has_triton:
-        monkeypatch.setattr(gpu, "_try_triton", fail)
-    expected = ["triton", "triton", "triton-slabs"] if has_triton else ["portable"] * 3
+        monkeypatch.setattr(choice, "_try_triton", fail)
+    expected = ["triton", "triton", "triton-dequant"] if has_triton else ["portable"] * 3
     assert kernels_used("cuda", HALF) == expected
     assert [record.args[0] for record in caplog.records] == ["CUDA", "Triton"][: 2 - has_triton]

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from saliq import kernels
-from saliq.core.weight import QuantizedWeight
-from saliq.kernels import pages
+from saliq.kernels.cpu import huge_pages
 from saliq.kernels.weight import prepare_records
+from saliq.schemes.weight import QuantizedWeight
 
 from . import reference
 from .reference import BFLOAT, FLOAT, HALF, assert_matches, random_weight
@@ -228,8 +228,8 @@ def test_a_weight_is_held_once_and_can_be_copied(device, outputs):
     weight, packed = prepared(device, outputs, 256, 128)
     kernels.linear(torch.ones(256, device=device), packed)
     assert sum(t.untyped_storage().nbytes() for t in packed.tensors) == outputs * (256 // 2 + 2 * 3)
-    for twin in (copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
-        assert_same_weight(twin.restore(), weight)
+    for copied in (copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))):
+        assert_same_weight(copied.restore(), weight)
 
 
 def test_bad_arguments_are_refused():
@@ -252,7 +252,7 @@ def test_bad_arguments_are_refused():
 
 
 def test_huge_pages_start_as_zeros_and_can_be_copied():
-    made = pages.zeros((3, pages.HUGE_PAGE_BYTES + 1), BFLOAT, torch.device("cpu"))
+    made = huge_pages.zeros((3, huge_pages.HUGE_PAGE_BYTES + 1), BFLOAT, torch.device("cpu"))
     copied = copy.deepcopy(made)
     made[2, -1] = 1
     assert made.sum() == 1 and torch.equal(copied, torch.zeros_like(made))

@@ -4,18 +4,18 @@ import pytest
 import torch
 
 from saliq import kernels
-from saliq.kernels.problem import Problem
+from saliq.kernels.spec import MatmulSpec
 from saliq.kernels.weight import prepare_records
 
 from . import reference
 from .reference import BFLOAT, FLOAT, GPU, HALF, assert_matches, random_weight
 
 pytest.importorskip("triton")
-from saliq.kernels import triton_kernels
+from saliq.kernels.triton import matmul
 
 DEVICE = "cuda" if GPU else "cpu"
 # The interpreter has no bfloat16 arithmetic.
-BFLOAT_ON_GPU = pytest.param(BFLOAT, marks=reference.needs_gpu)
+BFLOAT_ON_GPU = pytest.param(BFLOAT, marks=pytest.mark.gpu)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_product(rows, outputs, inputs, width, height, split, dtype):
     packed = prepare_records(weight)
     x = torch.randn(inputs, rows, device=DEVICE).to(dtype).T
     bias = torch.randn(outputs, device=DEVICE) if rows > 1 else None
-    multiply = triton_kernels.product(Problem.of(packed, rows, dtype), height, split)
+    multiply = matmul.product(MatmulSpec.of(packed, rows, dtype), height, split)
     reference.poison_free_memory((rows, outputs), dtype, DEVICE)
     assert_matches(multiply(x, packed, bias), reference.product(x, weight, bias), dtype)
 
@@ -47,7 +47,7 @@ def test_grouped_product(bounds, split):
     weights = [random_weight(72, 256, 64, device=DEVICE) for _ in bounds[1:]]
     joined = kernels.stack([prepare_records(weight) for weight in weights]).joined
     x = torch.randn(40, 256, device=DEVICE).half()
-    multiply = triton_kernels.product(Problem.of(joined, 40, HALF, len(weights)), 16, split)
+    multiply = matmul.product(MatmulSpec.of(joined, 40, HALF, len(weights)), 16, split)
     actual = multiply(x, joined, torch.tensor(bounds, device=DEVICE))
     assert_matches(actual, reference.grouped_product(x, weights, bounds), HALF)
 
@@ -56,5 +56,5 @@ def test_grouped_product(bounds, split):
 @pytest.mark.parametrize("step_dtype", [HALF, BFLOAT])
 def test_expanding_is_exact(shape, step_dtype):
     weight = random_weight(*shape, step_dtype, device=DEVICE)
-    actual = triton_kernels.expand(prepare_records(weight), FLOAT)
+    actual = matmul.expand(prepare_records(weight), FLOAT)
     assert torch.equal(actual.double(), reference.dense(weight))

@@ -6,7 +6,7 @@ from reporting.reports import large
 
 import saliq
 
-pytestmark = needs_chromium
+pytestmark = [needs_chromium, pytest.mark.slow]
 MARKUP = "\"'></title></style></svg><img src=x onerror=document.title=1><script>alert(1)</script>"
 OVERFLOWING = """[...document.querySelectorAll("body *")].filter(element => {
     const box = element.getBoundingClientRect();

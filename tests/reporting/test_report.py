@@ -55,7 +55,8 @@ def test_a_run_records_its_outliers_and_its_experts(tmp_path):
     assert ran.stdout == f"{out / PAGE}\n"
     text = text_of(out / PAGE)
     assert re.search(
-        r"Loudest inputs Channel Before After model.layers.0.self_attn.q_proj 5 ", text
+        r"Loudest inputs Channel Before scaling After scaling model.layers.0.self_attn.q_proj 5 ",
+        text,
     )
     assert "Of 4 experts" in text
     assert str(tmp_path) not in text
@@ -129,6 +130,48 @@ def test_the_verdict_follows_its_thresholds(told, kl, headline):
     text = told(large(1, kl=kl))
     assert f"format awq {headline}" in text
     assert ("On multilingual text" in text) == (kl > 0.1)
+
+
+def test_plain_rounding_shows_no_scaling_and_suggests_more_effort(tmp_path):
+    quantize(save_tiny(tmp_path / "source"), out := tmp_path / "out", effort="rtn")
+    page = saliq.report(out)
+    text = text_of(page)
+    assert "--effort standard" in text
+    assert "Largest errors Bits Error in this checkpoint model." in text
+    assert "Loudest inputs Channel Times the median model." in text
+    assert "Calibration text not used" in text
+    assert not re.search(r"scaling|scaled|\b0 tokens|tokens 0|seq len|→", text)
+    assert 'path class="before"' not in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("effort", "kl", "advice"),
+    [
+        ("awq", 0.2, ["standard"]),
+        ("standard", 0.2, ["best"]),
+        ("standard", 0.05, []),
+        ("best", 0.2, []),
+    ],
+)
+def test_more_effort_is_suggested_for_a_changed_model(told, effort, kl, advice):
+    report = large(1, kl=kl)
+    report["recipe"]["effort"] = effort
+    text = told(report)
+    assert re.findall(r"--effort (\w+)", text) == advice
+    assert "Bits Error if plainly rounded Error in this checkpoint" in text
+
+
+def test_settings_are_shown_in_words_and_only_if_set(told):
+    report = released()
+    report["recipe"] |= {"target": None, "rotate": False, "skip": []}
+    report["source"] |= {
+        "commit": "abc123",
+        "adapter": {"merged": True, "base": None, "ranks": [8]},
+    }
+    text = told(report)
+    assert "rotate no" in text
+    assert "commit abc123 adapter merged: yes; ranks: 8" in text
+    assert not re.search(r"None|True|False|[][{}]|\(s\)|target|skip|tensor parallel", text)
 
 
 def test_listed_experts_are_counted_once_and_drawn_together(told):

@@ -2,6 +2,7 @@
 
 import json
 
+import psutil
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import save_tiny, tiny_model
@@ -72,3 +73,10 @@ def edit_json(file, **changes):
 def assert_same_output(model, reference, tolerance=1e-4):
     actual = model(IDS.to(model.device))[0].float().cpu()
     torch.testing.assert_close(actual, reference(IDS)[0], atol=tolerance, rtol=tolerance)
+
+
+def limit_memory(monkeypatch, free):
+    """Have the host and every GPU report so many bytes free."""
+    reported = psutil.virtual_memory()._replace(available=free)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: reported)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (free, 80 << 30))

@@ -18,11 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from saliq.core.errors import ModelError, SettingsError
-from saliq.runtime import dtypes, load
-from saliq.runtime.linear import PackedLinear
+from saliq.layers.linear import PackedLinear
+from saliq.runtime import load
 
 DOWN = "model.layers.1.mlp.down_proj"
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def load_exact(folder):
@@ -145,7 +144,8 @@ def test_steps_stored_as_float32(tmp_path, steps):
 @pytest.mark.parametrize(("is_native", "expected"), [(True, torch.bfloat16), (False, torch.float)])
 def test_the_default_dtype(tmp_path, monkeypatch, is_native, expected):
     save_packed(tmp_path, tiny_model(dtype=torch.bfloat16))
-    monkeypatch.setattr(dtypes, "has_fast_bfloat16", lambda device: is_native)
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
     assert load(tmp_path, device="cpu").dtype == expected
 
 
@@ -179,6 +179,8 @@ def test_saving_writes_the_same_checkpoint(tmp_path, family, steps):
     load_exact(first).save_pretrained(second)
     torch.testing.assert_close(read_tensors(second), read_tensors(first), atol=0, rtol=0)
     before, after = (json.loads((f / "config.json").read_text()) for f in (first, second))
+    # Stock transformers cannot pack a Conv1D, and is made to stop.
+    assert ("Conv1D" in after.pop("transformers_weights", "")) == (family == "gpt2")
     assert after == before
     assert_same_output(load_exact(second), dense)
 
@@ -187,14 +189,14 @@ def test_copies_and_state_dicts(tmp_path):
     dense = save_packed(tmp_path / "a")
     other = save_packed(tmp_path / "b", tiny_model(initializer_range=0.05))
     model = load_exact(tmp_path / "a")
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     state = load_exact(tmp_path / "b").state_dict()
-    twin.load_state_dict(state)
-    assert_same_output(twin, other)
+    copied.load_state_dict(state)
+    assert_same_output(copied, other)
     assert_same_output(model, dense)
     del state[f"{DOWN}.qzeros"]
     with pytest.raises(RuntimeError, match=f"{DOWN}.qzeros"):
-        twin.load_state_dict(state)
+        copied.load_state_dict(state)
 
 
 def test_reading_a_weight_leaves_it_packed(tmp_path):
@@ -221,13 +223,13 @@ def assign_parameter(layer):
 def test_writing_a_weight_makes_its_layer_float(tmp_path, write, caplog):
     dense = save_packed(tmp_path / "in")
     model = load_exact(tmp_path / "in")
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     for each in (dense, model):
         write(each.get_submodule(DOWN))
     assert "become float layers" in caplog.text
-    assert packed_names(twin) - packed_names(model) == {DOWN}
+    assert packed_names(copied) - packed_names(model) == {DOWN}
     assert model.config.quantization_config["modules_to_not_convert"] == [DOWN]
-    assert "modules_to_not_convert" not in twin.config.quantization_config
+    assert "modules_to_not_convert" not in copied.config.quantization_config
     model.save_pretrained(tmp_path / "out")
     assert_same_output(load_exact(tmp_path / "out"), dense)
 
@@ -330,7 +332,7 @@ def test_folders_that_hold_no_quantized_model(tmp_path):
         load(dense)
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 0.01), ("fp16", 0.02), ("bf16", 0.1)])
 def test_on_a_gpu(tmp_path, family, dtype, tolerance):
@@ -340,7 +342,7 @@ def test_on_a_gpu(tmp_path, family, dtype, tolerance):
     assert_same_output(model, dense, tolerance)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_to_a_gpu_and_back(tmp_path):
     dense = save_packed(tmp_path / "first")
     model = load_exact(tmp_path / "first").to("cuda")

@@ -1,16 +1,16 @@
 """Other formats, and models spread over devices and the disk."""
 
+import psutil
 import pytest
 import torch
-from runtime.checkpoints import IDS, assert_same_output, read_tensors, save_packed
+from runtime.checkpoints import IDS, assert_same_output, limit_memory, read_tensors, save_packed
 from runtime.test_experts import save_packed_experts
 from tiny import tiny_model
+from transformers.integrations import accelerate
 
 import saliq
 from saliq.core.errors import ResourceError, SettingsError
-from saliq.runtime.linear import PackedLinear
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from saliq.layers.linear import PackedLinear
 
 
 def offloaded(model):
@@ -90,7 +90,7 @@ def test_impossible_placements(tmp_path):
         saliq.load(tmp_path, device_map="disk", offload_folder=tmp_path / "config.json")
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
 @pytest.mark.parametrize("host", ["cpu", "disk"])
 def test_offloaded_from_a_gpu(tmp_path, family, host):
@@ -110,9 +110,20 @@ def test_offloaded_from_a_gpu(tmp_path, family, host):
     torch.testing.assert_close(*(read_tensors(tmp_path / f) for f in ("in", "out")), atol=0, rtol=0)
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_a_limit_on_the_gpu(tmp_path):
     dense = save_packed(tmp_path, tiny_model(num_hidden_layers=8, tie_word_embeddings=True))
     model = saliq.load(tmp_path, "float32", max_memory={0: "200KB", "cpu": "1GiB"})
     assert 0 < len(offloaded(model)) < 8 * 7
     assert_same_output(model, dense, 0.02)
+
+
+def test_what_a_container_cannot_hold_goes_to_the_disk(tmp_path, monkeypatch):
+    reference = save_packed(tmp_path / "model")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    machine = {"cpu": psutil.virtual_memory().available}
+    monkeypatch.setattr(accelerate, "get_max_memory", lambda given=None: dict(given or machine))
+    limit_memory(monkeypatch, 150_000)
+    model = saliq.load(tmp_path / "model", "float32", device_map="auto", offload_folder=tmp_path)
+    assert "disk" in model.hf_device_map.values()
+    assert_same_output(model, reference)

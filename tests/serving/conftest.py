@@ -1,6 +1,7 @@
 import pytest
 from runtime.checkpoints import save_packed
 from serving.servers import serving
+from serving.styles import HERMES, serving_in
 from tiny_vlm import save_tiny_vlm
 
 
@@ -25,4 +26,10 @@ def served(folder):
 @pytest.fixture(scope="module")
 def seeing(seeing_folder):
     with serving(seeing_folder, context=1024) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def hermes(tmp_path_factory):
+    with serving_in(HERMES, tmp_path_factory.mktemp("hermes")) as served:
         yield served

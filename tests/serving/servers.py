@@ -1,7 +1,10 @@
 """A real server on loopback, in this process, whose model can be held up or told what to say."""
 
+import base64
 import http.client
+import io
 import json
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -11,8 +14,8 @@ import openai
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from saliq.engine.prompt import Prompter
 from saliq.runtime.loading import SavedModel
-from saliq.runtime.prompt import Prompter
 from saliq.serving.listening import listen, url_of
 from saliq.serving.server import Server, ServerSettings
 
@@ -20,6 +23,17 @@ PATIENCE = 120
 SETTINGS = ServerSettings(("tiny",), context=256, max_batch=4, max_queue=4, drain_seconds=PATIENCE)
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT = "/v1/chat/completions"
+
+
+def data_url(image):
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def showing(*urls):
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*images, {"type": "text", "text": "What?"}]}]
 
 
 def wait_until(condition):
@@ -77,6 +91,10 @@ class Served:
         with self.hooked(dictate):
             yield
 
+    def prompt_for(self, **request):
+        tokens = self.ask(request, "/tokenize")[1]["tokens"]
+        return self.ask({"tokens": tokens}, "/detokenize")[1]["prompt"]
+
     @contextmanager
     def dawdling(self):
         """Replies go on for longer than any test waits."""
@@ -103,8 +121,10 @@ def answer_on(connection):
 
 
 @contextmanager
-def serving(folder, **changes):
+def serving(folder, send_buffer=None, **changes):
     with listen("127.0.0.1", 0) as listener:
+        if send_buffer is not None:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         served = Served(folder, listener, replace(SETTINGS, **changes))
         served.thread.start()
         try:

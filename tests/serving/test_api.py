@@ -1,5 +1,4 @@
 import base64
-import io
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,11 +6,12 @@ import openai
 import pytest
 import torch
 from pictures import picture
-from serving.servers import CHAT, HELLO, serving
+from serving.servers import CHAT, HELLO, data_url, serving, showing
 from tiny_vila import save_tiny_vila
 
 from saliq.serving import limits
 
+UNSUPPORTED = "unsupported_parameter"
 USAGE = {"stream": True, "stream_options": {"include_usage": True}}
 
 
@@ -26,17 +26,6 @@ def generated(served, prompt, count=8):
 
 def text_of(chunks):
     return "".join(choice.delta.content for chunk in chunks for choice in chunk.choices)
-
-
-def data_url(image):
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def showing(*urls):
-    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return [{"role": "user", "content": [*images, {"type": "text", "text": "What?"}]}]
 
 
 def test_models_and_health(served):
@@ -65,6 +54,7 @@ def test_a_reply_is_the_models(served):
 
 
 def test_a_stream_adds_up_to_the_whole(served):
+    served.chat()  # Both then find the prompt cached, and so round alike.
     whole = served.chat(logprobs=True)
     *chunks, last = served.chat(logprobs=True, **USAGE)
     for chunk in chunks:
@@ -152,11 +142,19 @@ def test_what_clients_send_as_a_matter_of_course(served):
 @pytest.mark.parametrize(
     ("changes", "param", "code"),
     [
-        ({"tools": [{"type": "function"}]}, "tools", "unsupported_parameter"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "unsupported_parameter"),
-        ({"temprature": 1}, "temprature", "unsupported_parameter"),
-        ({"messages": [HELLO[0] | {"name": "a"}]}, "messages[0].name", "unsupported_parameter"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role", None),
+        ({"tools": [{"type": "function"}]}, "tools[0].function", None),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools", UNSUPPORTED),
+        ({"response_format": {"type": "json_schema"}}, "response_format", None),
+        ({"temprature": 1}, "temprature", UNSUPPORTED),
+        ({"best_of": 2}, "best_of", UNSUPPORTED),
+        ({"messages": [HELLO[0] | {"nam": "a"}]}, "messages[0].nam", UNSUPPORTED),
+        ({"messages": [{"role": "function", "content": "a"}]}, "messages[0].role", None),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].tool_call_id", None),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "text", "text": 1}]}]},
+            "messages[0].content[0].text",
+            None,
+        ),
         ({"messages": [{"role": "user"}]}, "messages[0].content", None),
         (
             {"messages": [{"role": "user", "content": [{"type": "file"}]}]},
@@ -187,12 +185,18 @@ def test_what_clients_send_as_a_matter_of_course(served):
         ({"temperature": 3}, "temperature", None),
         ({"top_logprobs": 2}, "top_logprobs", None),
         ({"stream_options": {}}, "stream_options", None),
-        ({"stop": ""}, "stop[0]", None),
+        ({"stop": ["a", "a" * 257]}, "stop[1]", None),
+        ({"stop_token_ids": [264]}, "stop_token_ids", None),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens", None),
+        ({"min_tokens": 232}, "messages", "context_length_exceeded"),
+        ({"min_tokens": 3, "response_format": {"type": "json_object"}}, "min_tokens", None),
+        ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs", None),
+        ({"tool_choice": "required"}, "tools", None),
         ({"logit_bias": {"264": 1}}, "logit_bias", None),
         ({"n": 9}, "n", None),
         (
-            {"chat_template_kwargs": {"enable_thinking": False}},
-            "chat_template_kwargs.enable_thinking",
+            {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
+            "chat_template_kwargs.chat_template",
             None,
         ),
     ],

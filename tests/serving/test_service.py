@@ -1,23 +1,25 @@
 """Who gets in, how many, and how it ends."""
 
 import gc
+import json
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
-from serving.servers import CHAT, HELLO, PATIENCE, answer_on, serving, wait_until
+from pictures import picture
+from serving.servers import CHAT, HELLO, PATIENCE, answer_on, data_url, serving, showing, wait_until
 from typer.testing import CliRunner
 
 from saliq.cli import app
-from saliq.cli import serve as command
-from saliq.core.errors import SettingsError
-from saliq.runtime.engine import Stream
+from saliq.core.errors import ResourceError, SettingsError
+from saliq.engine.request import Request
 from saliq.serving import limits
 
 ENDLESS = {"messages": HELLO}
@@ -75,6 +77,52 @@ def test_the_queue_fills_and_clients_that_leave_free_it(served):
     assert len(served.chat(n=8).choices) == 8
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_crowd_in_a_small_cache_gets_every_reply_whole(folder):
+    def streamed(number):
+        options = {"prompt": [9, 10 + number % 2] * 60, "max_tokens": 10, "logit_bias": {"0": -100}}
+        chunks = served.client.completions.create(model="tiny", stream=number > 1, **options)
+        return "".join(one.choices[0].text for one in (chunks if number > 1 else [chunks]))
+
+    with serving(folder, max_batch=None, max_queue=1024, cache_bytes=1 << 19) as served:
+        alone = [streamed(0), streamed(1)]
+        with served.dawdling(), ThreadPoolExecutor(60) as pool:
+            assert list(pool.map(streamed, range(2, 62))) == alone * 30
+        assert served.metric("saliq_cached_tokens_total") > 50 * 100
+        assert served.metric("saliq_kv_cache_pages", state="held") == 0
+        assert served.metric("saliq_kv_cache_pages") == 8
+
+
+def test_the_cache_limits_the_context(folder):
+    with serving(folder, context=1000, cache_bytes=3 << 16) as served:
+        assert served.client.models.list().data[0].max_model_len == 256
+    with pytest.raises(ResourceError, match="too small"), serving(folder, cache_bytes=1000):
+        pass
+
+
+def test_the_queue_is_bounded_in_bytes(seeing_folder):
+    request = {"messages": showing(data_url(picture()))}
+    with serving(seeing_folder, context=1024, queue_bytes=100_000) as served:
+        with served.dawdling():
+            first = served.send(request)
+            wait_until(lambda: load_of(served) == (1, 0))
+            assert served.metric("saliq_queue_bytes") > 2 * len(json.dumps(request))
+            status, body = served.ask(request | {"max_tokens": 1})
+            assert (status, "100,000 bytes" in body["error"]["message"]) == (429, True)
+            first.close()
+            wait_until(lambda: served.metric("saliq_queue_bytes") == 0)
+        assert served.ask(request | {"max_tokens": 1})[0] == 200
+
+
+def test_a_client_that_stops_reading_loses_its_place(folder):
+    request = ENDLESS | {"stream": True, "n": 4, "logprobs": True, "top_logprobs": 20}
+    with serving(folder, send_seconds=0.2, context=10**6, send_buffer=4096) as served:
+        client = served.send(request | {"ignore_eos": True})
+        wait_until(lambda: served.metric("saliq_requests_total", status="499") == 1)
+        wait_until(lambda: load_of(served) == (0, 0))
+        client.close()
+
+
 def test_a_request_joins_and_leaves_a_running_batch(served):
     alone, rows = served.chat(logit_bias={"0": -100}), []
     with (
@@ -86,7 +134,7 @@ def test_a_request_joins_and_leaves_a_running_batch(served):
         assert served.chat().choices == alone.choices
         long.close()
         wait_until(lambda: load_of(served) == (0, 0))
-    assert rows.count(2) == 7
+    assert rows.count(2) == 8
 
 
 @pytest.mark.parametrize(
@@ -119,10 +167,11 @@ def test_metrics_count_tokens(served):
     ] == [25, 8, 1]
 
 
+@pytest.mark.slow
 def test_nothing_of_a_request_is_left(served):
     def streams():
         gc.collect()
-        return sum(type(thing) is Stream for thing in gc.get_objects())
+        return sum(type(thing) is Request for thing in gc.get_objects())
 
     before = streams()
     for _ in range(5):
@@ -148,6 +197,7 @@ def test_replies_that_outlast_the_drain_get_an_error(folder):
         assert not served.thread.is_alive()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_the_command_drains_on_sigterm(folder):
     arguments = [sys.executable, "-m", "saliq", "serve", folder, "--port", "0", "--max-batch", "2"]
@@ -180,6 +230,7 @@ def test_bad_options_are_refused_before_the_model_is_looked_for(monkeypatch):
         assert "in use" in refusal_of("--port", str(taken.getsockname()[1]))
     assert "65535" in refusal_of("--port", "70000")
     assert "--host is empty" in refusal_of("--host", "")
+    assert "6GiB" in refusal_of("--kv-cache-memory", "lots")
     assert "not empty" in refusal_of("--api-key", "")
-    monkeypatch.setattr(command, "_LIBRARIES", ("not_installed",))
-    assert "saliq[serve]" in refusal_of()
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert ".[serve]" in refusal_of()

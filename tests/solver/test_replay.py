@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from saliq.core.scheme import Scheme
+from saliq.schemes.integer import IntegerScheme
 from saliq.solver import replay, rounding
-from saliq.solver.curvature import Curvature
+from saliq.solver.hessian import Hessian
 from saliq.solver.statistics import Accumulator
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
@@ -14,11 +14,11 @@ def rounded():
     torch.manual_seed(0)
     accumulator = Accumulator(torch.zeros(256, 8, device="cuda"), torch.float32)
     accumulator.add(torch.randn(600, 256, device="cuda").cumsum(1), None, None)
-    curvature = Curvature(accumulator.finish())
+    hessian = Hessian(accumulator.finish())
 
     def function(weight):
         function.calls += 1
-        return rounding.round_with_feedback(weight, curvature, Scheme(4, 128))
+        return rounding.round_with_feedback(weight, hessian, IntegerScheme(4, 128))
 
     function.calls = 0
     return function

@@ -3,20 +3,50 @@
 import pytest
 import torch
 
-from saliq.core.scheme import Scheme
-from saliq.solver import cholesky, drift, grid, rounding
-from saliq.solver.curvature import Curvature
-from saliq.solver.loops import reference
+from saliq.recipe.efforts import AWQ, RTN, STANDARD
+from saliq.schemes.base import Grid, Scheme
+from saliq.schemes.integer import IntegerScheme
+from saliq.solver import cholesky, drift, rounding
+from saliq.solver.hessian import Hessian
 from saliq.solver.scales import ScaleRules
 from saliq.solver.solve import error_energies, solve
 from saliq.solver.statistics import Accumulator, Statistics
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SCHEME = Scheme(4, 32)
+SCHEME = IntegerScheme(4, 32)
+
+
+class Unfused(IntegerScheme):
+    has_fused_loops = False
+
+
+class Float4(Scheme):
+    """E2M1's uneven levels, of which the solver knows nothing but these methods."""
+
+    MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+    LEVELS = torch.tensor([*MAGNITUDES, *(-size for size in MAGNITUDES)], device=DEVICE)
+    largest_level = 6.0
+
+    def levels(self, codes, zeros):
+        return self.LEVELS[codes.long()]
+
+    def nearest(self, in_steps, zeros):
+        return (in_steps[..., None] - self.LEVELS).abs().argmin(-1).byte()
+
+    def storable(self, steps):
+        return steps.clamp(2**-6, 448).to(torch.float8_e4m3fn).float()
+
+    def spanning(self, low, high):
+        steps = self.storable(self.extent(low, high) / self.largest_level)
+        return Grid(steps, torch.zeros_like(steps))
+
+    def candidates(self, low, high):
+        shrinks = (1.0, 0.9, 0.8)
+        return self.spanning(*(torch.stack([end * s for s in shrinks]) for end in (low, high)))
 
 
 def layer(inputs=128, outputs=40, seed=0):
-    """A weight, and correlated inputs of uneven loudness."""
+    """A weight, and correlated inputs of uneven size."""
     torch.manual_seed(seed)
     mixing = torch.eye(inputs) + 0.15 * torch.randn(inputs, inputs)
     tokens = torch.randn(1500, inputs) @ mixing * torch.randn(inputs).exp()
@@ -72,11 +102,11 @@ def test_drift_correction_moves_toward_the_original_outputs():
 
 def test_feedback_is_the_gptq_update():
     weight, tokens = layer(160)
-    curvature = Curvature(statistics_of(weight, tokens))
-    found = rounding.round_with_feedback(weight, curvature, SCHEME, sweeps=0)
+    hessian = Hessian(statistics_of(weight, tokens))
+    found = rounding.round_with_feedback(weight, hessian, SCHEME, sweeps=0)
 
-    order = curvature.moments.diagonal().argsort(descending=True)
-    inverse = torch.linalg.inv(curvature.moments.double())
+    order = hessian.moments.diagonal().argsort(descending=True)
+    inverse = torch.linalg.inv(hessian.moments.double())
     left, expected = weight.double(), torch.empty_like(weight)
     for k in order.tolist():
         step, zero = (t[:, k // 32].double() for t in (found.steps, found.zeros))
@@ -88,36 +118,55 @@ def test_feedback_is_the_gptq_update():
 
 def test_refining_only_lowers_the_error():
     weight, tokens = layer()
-    curvature = Curvature(statistics_of(weight, tokens))
+    hessian = Hessian(statistics_of(weight, tokens))
     errors = []
     for sweeps in range(3):
-        miss = (
-            rounding.round_with_feedback(weight, curvature, SCHEME, sweeps).dequantize().T - weight
-        )
-        errors.append((miss * (curvature.moments @ miss)).sum(0))
+        miss = rounding.round_with_feedback(weight, hessian, SCHEME, sweeps).dequantize().T - weight
+        errors.append((miss * (hessian.moments @ miss)).sum(0))
     assert (errors[1] <= errors[0] * 1.001).all() and (errors[2] <= errors[1] * 1.001).all()
     assert errors[2].sum() < 0.98 * errors[0].sum()
 
 
-@pytest.mark.parametrize("scheme", [SCHEME, Scheme(4, -1), Scheme(4, 64, symmetric=True)])
+@pytest.mark.parametrize(
+    "scheme", [SCHEME, IntegerScheme(4, -1), IntegerScheme(4, 64, symmetric=True)]
+)
 def test_each_step_earns_its_place(scheme):
     weight, tokens = layer()
     statistics = statistics_of(weight, tokens)
 
-    def error(method, rules):
-        return output_error(weight, tokens, solve(weight, statistics, scheme, method, rules))
+    def error(effort, rules):
+        return output_error(weight, tokens, solve(weight, statistics, scheme, effort, rules))
 
-    assert error("rtn", None) > error("awq", None) > error("awq", free(weight))
-    assert error("awq", free(weight)) > error("standard", free(weight))
-    assert error("standard", None) > error("standard", free(weight))
+    assert error(RTN, None) > error(AWQ, None) > error(AWQ, free(weight))
+    assert error(AWQ, free(weight)) > error(STANDARD, free(weight))
+    assert error(STANDARD, None) > error(STANDARD, free(weight))
 
 
-@pytest.mark.parametrize("method", ["awq", "standard"])
-def test_scales_obey_ties_and_bounds(method):
+def test_another_number_format_is_solved_on_its_own_grid():
+    weight, tokens = layer()
+    statistics, errors = statistics_of(weight, tokens), []
+    for effort in (RTN, AWQ, STANDARD):
+        solution = solve(
+            weight,
+            statistics,
+            Float4(4, 32),
+            effort,
+            free(weight) if effort.scales_groups else None,
+        )
+        found = solution.quantized.rows(slice(None))
+        assert torch.equal(found.steps.to(torch.float8_e4m3fn).float(), found.steps)
+        in_steps = found.dequantize() / found.steps.repeat_interleave(32, 1)
+        assert set(in_steps.abs().unique().tolist()) == set(Float4.MAGNITUDES)
+        errors.append(output_error(weight, tokens, solution))
+    assert errors[0] > errors[1] > errors[2]
+
+
+@pytest.mark.parametrize("effort", [AWQ, STANDARD])
+def test_scales_obey_ties_and_bounds(effort):
     weight, tokens = layer()
     ones = torch.ones_like(weight[:, 0])
     rules = ScaleRules(torch.arange(128, device=DEVICE) % 32, ones * 0.9, ones * 1.2, lambda s: s)
-    scale = solve(weight, statistics_of(weight, tokens), SCHEME, method, rules).scale.view(4, 32)
+    scale = solve(weight, statistics_of(weight, tokens), SCHEME, effort, rules).scale.view(4, 32)
     assert (scale == scale[0]).all()
     assert scale.min() == 0.9 and 1.1 < scale.max() <= 1.2
 
@@ -125,8 +174,8 @@ def test_scales_obey_ties_and_bounds(method):
 def test_energies_are_those_of_the_outputs():
     weight, tokens = layer()
     statistics = statistics_of(weight, tokens)
-    solution = solve(weight, statistics, SCHEME, "awq", free(weight))
-    plain = solve(weight, statistics, SCHEME, "rtn", None)
+    solution = solve(weight, statistics, SCHEME, AWQ, free(weight))
+    plain = solve(weight, statistics, SCHEME, RTN, None)
     expected = [float((tokens @ weight).square().sum())]
     expected += [output_error(weight, tokens, solved) for solved in (solution, plain)]
     found = error_energies(weight, solution, slice(None), statistics, SCHEME)
@@ -134,17 +183,15 @@ def test_energies_are_those_of_the_outputs():
 
 
 @pytest.mark.parametrize("fused", [True, False])
-@pytest.mark.parametrize("method", ["rtn", "awq", "standard"])
-def test_stack_is_solved_like_its_matrices(method, fused, monkeypatch):
-    if not fused:
-        for module in (grid, rounding):
-            monkeypatch.setattr(module, "loops_for", lambda _: reference)
+@pytest.mark.parametrize("effort", [RTN, AWQ, STANDARD])
+def test_stack_is_solved_like_its_matrices(effort, fused):
+    scheme = SCHEME if fused else Unfused(4, 32)
     layers = [layer(160, 72, seed) for seed in range(3)]
     each = [statistics_of(weight, tokens, tokens * 1.02) for weight, tokens in layers]
     weights = torch.stack([weight for weight, _ in layers])
-    rules = (lambda _: None) if method == "rtn" else free
-    stack = solve(weights, Statistics.stacked(each), SCHEME, method, rules(weights))
+    rules = (lambda _: None) if effort is RTN else free
+    stack = solve(weights, Statistics.stacked(each), scheme, effort, rules(weights))
     for index, statistics in enumerate(each):
-        alone = solve(weights[index], statistics, SCHEME, method, rules(weights[index]))
+        alone = solve(weights[index], statistics, scheme, effort, rules(weights[index]))
         torch.testing.assert_close(stack.scale[index], alone.scale, rtol=1e-3, atol=0)
         assert (stack.quantized.codes[index] == alone.quantized.codes).float().mean() > 0.97

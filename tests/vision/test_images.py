@@ -8,7 +8,6 @@ import pytest
 from pictures import picture
 from PIL import Image, ImageCms
 
-from saliq.vision import images
 from saliq.vision.files import MediaError
 from saliq.vision.images import at_most, read_image
 
@@ -131,11 +130,11 @@ def test_a_bad_picture_gets_its_cause(message, recwarn):
     assert not recwarn
 
 
-def test_a_bad_name_gets_its_cause(tmp_path, monkeypatch):
+def test_a_bad_name_gets_its_cause(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    (tmp_path / "big.png").write_bytes(bytes(2000))
-    monkeypatch.setattr(images, "MAX_BYTES", 1024)
-    names = {"none.png": "No such file", "pipe": "ordinary", "": "ordinary", "big.png": "1.0 KiB"}
+    (tmp_path / "big.png").touch()
+    os.truncate(tmp_path / "big.png", (128 << 20) + 1)
+    names = {"none.png": "No such file", "pipe": "ordinary", "": "ordinary", "big.png": "of 128"}
     for name, message in names.items():
         with pytest.raises(MediaError, match=message):
             read_image(tmp_path / name)

@@ -6,13 +6,10 @@ import transformers
 from torch import nn
 
 from saliq.core.errors import ModelError
-from saliq.core.native import load_library
-from saliq.vision import int8
-from saliq.vision.int8 import Int8Linear, int8_product, native_product, to_int8
+from saliq.vision.int8 import Int8Linear, int8_product, to_int8
 from saliq.vision.smoothing import recording_maxima, smooth
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 SHAPES = [(1, 1, 1), (3, 5, 31), (16, 8, 32), (17, 70, 100), (130, 1152, 4304)]
 
 
@@ -36,38 +33,12 @@ def test_the_product_is_exact(device, rows, columns, depth):
     assert torch.equal(found.cpu(), exact(inputs, weight))
 
 
-def test_the_kernel_and_its_fallback_are_exact_whichever_this_processor_uses(monkeypatch):
-    inputs, weight = codes(17, 100), codes(70, 100)
-    if (library := load_library(int8._KERNEL)) is not None:
-        assert torch.equal(native_product(library, inputs, weight), exact(inputs, weight))
-    monkeypatch.setattr(int8, "load_library", lambda _: None)
-    assert torch.equal(int8_product(inputs, weight), exact(inputs, weight))
-
-
-@pytest.mark.parametrize(("rows", "columns", "depth"), [(1, 1, 1), (130, 140, 272)])
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_gpu_kernels_compute_what_the_plain_steps_do(rows, columns, depth, bias):
-    """Without a GPU, Triton interprets them."""
-    pytest.importorskip("triton")
-    from saliq.vision.int8_gpu import linear
-
-    torch.manual_seed(0)
-    layer = Int8Linear.from_linear(nn.Linear(depth, columns, bias))
-    inputs = torch.randn(rows, depth) * torch.rand(rows, 1)
-    inputs[rows // 2 + 1 :: 64] = 0
-    expected = layer(inputs)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    layer.to(device)
-    found = linear(inputs.to(device), layer.weight_int8, layer.weight_scale, layer.bias).cpu()
-    # A GPU's division may put a value that is near a tie on the other side.
-    assert (found - expected).norm() < 2e-4 * expected.norm()
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_each_token_has_its_own_scale(device, dtype):
+@pytest.mark.parametrize("bias", [False, True])
+def test_each_token_has_its_own_scale(device, dtype, bias):
     torch.manual_seed(0)
-    linear = nn.Linear(72, 20, bias=False).requires_grad_(False)
+    linear = nn.Linear(72, 20, bias).requires_grad_(False)
     inputs = torch.randn(2, 3, 72) * torch.tensor([1e-2, 1, 1e3])[:, None]
     inputs[1, 1] = 0
     found = Int8Linear.from_linear(linear).to(device)(inputs.to(device, dtype))

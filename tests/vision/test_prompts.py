@@ -6,7 +6,7 @@ from tiny import END, save_tiny
 from transformers.utils import is_torchvision_available
 
 from saliq.core.errors import ModelError, SettingsError
-from saliq.runtime.prompt import Prompter
+from saliq.engine.prompt import Prompter
 from saliq.vision.videos import Video
 
 CLIP = Video([picture(seed, (32, 24)) for seed in range(4)], [0, 3, 6, 9], 10, 5.0)

@@ -2,11 +2,11 @@ import gc
 import json
 import shutil
 import weakref
-from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from crashes import Stored, paging
 from pictures import picture, save_picture, save_video
 from safetensors.torch import load_file, save_file
 from teams import in_ranks
@@ -17,11 +17,9 @@ import saliq
 from saliq.cli import app
 from saliq.core.divergence import Comparison
 from saliq.core.text import printable
-from saliq.pipeline import fitting
-from saliq.pipeline.chunking import Chunking
-from saliq.pipeline.journal import Journal
+from saliq.engine.prompt import Prompter
+from saliq.quantization.memory.chunking import Chunking
 from saliq.runtime.loading import SavedModel
-from saliq.runtime.prompt import Prompter
 from saliq.solver.statistics import Accumulator
 from saliq.vision import int8
 from saliq.vision.images import read_image
@@ -29,7 +27,6 @@ from saliq.vision.prompts import Prompt
 from saliq.vision.vila.tower import Tower
 
 CPU = torch.device("cpu")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def quantize(source, out, **options):
@@ -79,8 +76,9 @@ def test_calibrating_on_pictures_beats_plain_rounding_on_others(model, request, 
     assert 2 * 30 < report["held_out"]["by_kind"]["media"]["tokens"] < 2 * 55
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["qwen", "vila"])
-def test_pictures_paged_out_or_shared_among_ranks(model, request, album, tmp_path, monkeypatch):
+def test_pictures_paged_out_or_shared_among_ranks(model, request, album, tmp_path):
     source, options = request.getfixturevalue(model), {"calib": album, "samples": 4}
     alone = quantize(source, tmp_path / "parked", **options)
     shared = options | {"seq_len": 128, "group_size": None, "device": "cpu"}
@@ -88,12 +86,12 @@ def test_pictures_paged_out_or_shared_among_ranks(model, request, album, tmp_pat
     report = json.loads((tmp_path / "ranks" / "saliq-report.json").read_text())
     assert report["held_out"]["kl"] == pytest.approx(alone["held_out"]["kl"], rel=0.2)
 
-    frugal = replace(Chunking.fastest(CPU), is_parked=False, is_roomy=False)
-    monkeypatch.setattr(fitting, "fit", lambda *_: frugal)
-    quantize(source, tmp_path / "paged", **options)
+    with paging(tmp_path / "paged"):
+        quantize(source, tmp_path / "paged", **options)
     assert contents(tmp_path / "paged") == contents(tmp_path / "parked")
 
 
+@pytest.mark.slow
 def test_statistics_do_not_depend_on_the_micro_batch(qwen, album, tmp_path, monkeypatch):
     """Mixed image sizes beside rows of text, with room for 1, 3 and 4 rows in a batch."""
     pictures = sorted(album.iterdir())[:4]
@@ -134,6 +132,7 @@ def test_statistics_do_not_depend_on_the_micro_batch(qwen, album, tmp_path, monk
     assert batches == [4 + 4, 4 + 2, 4 + 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["llava", "vila"])
 def test_the_tower_runs_once_a_row_and_no_pixels_outlive_it(
     model, request, album, tmp_path, monkeypatch
@@ -149,7 +148,7 @@ def test_the_tower_runs_once_a_row_and_no_pixels_outlive_it(
 
         monkeypatch.setattr(owner, name, method)
 
-    def count_alive(_):
+    def count_alive(*_):
         gc.collect()
         alive.append(sum(reference() is not None for reference in pixels))
 
@@ -160,29 +159,21 @@ def test_the_tower_runs_once_a_row_and_no_pixels_outlive_it(
     )
     tower = Tower if model == "vila" else transformers.CLIPVisionModel
     spy(tower, "forward", lambda _: calls.append(1))
-    spy(Journal, "commit_block", count_alive)
     rows = [{"image": path, "caption": "Colours."} for path in sorted(album.iterdir())[:3]]
-    quantize(request.getfixturevalue(model), tmp_path / "out", calib=rows)
+    quantize(request.getfixturevalue(model), tmp_path / "out", calib=rows, on_block=count_alive)
     assert (len(pixels), len(calls), alive) == (3, 3, [0, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "options"), [("llava", {}), ("vila", {"vision": "w8a8"})])
 def test_a_run_resumes_to_the_same_bytes_though_its_pictures_moved(
-    model, options, request, album, tmp_path, monkeypatch
+    model, options, request, album, tmp_path
 ):
     source, out = request.getfixturevalue(model), tmp_path / "out"
     quantize(source, tmp_path / "whole", calib=album, **options)
-    commit = Journal.commit_block
-
-    def interrupt_the_second(self, block, *rest):
-        if block == 1:
-            raise KeyboardInterrupt
-        commit(self, block, *rest)
-
     first = shutil.copytree(album, tmp_path / "first")
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "commit_block", interrupt_the_second)
-        quantize(source, out, calib=first, **options)
+    with pytest.raises(KeyboardInterrupt):
+        quantize(source, out, calib=first, **options, on_block=Stored(after=1))
     assert not (out / "config.json").exists()
 
     for path in first.iterdir():
@@ -205,7 +196,8 @@ def test_a_vila_result_keeps_the_layout(vila, tmp_path):
     written, original = contents(out), contents(source)
     assert written.keys() == report["files"].keys()
     outside = {name for name in original if not name.startswith(("llm/", "config.json"))}
-    assert len(outside) == 6 and all(written[name] == original[name] for name in outside)
+    assert len(outside) == 6 and written["README.md"].endswith(b"\nA model card.\n")
+    assert all(written[name] == original[name] for name in outside - {"README.md"})
     llm = json.loads(written["llm/config.json"])
     assert llm["quantization_config"]["quant_method"] == "awq"
     assert json.loads(written["config.json"]) == config | {"llm_cfg": llm}
@@ -298,7 +290,7 @@ def test_generate_shows_the_model_images_and_video(int8_vila, tmp_path):
     )
 
 
-@needs_gpu
+@pytest.mark.gpu
 @pytest.mark.parametrize(("model", "options"), [("qwen", {}), ("vila", {"vision": "w8a8"})])
 def test_a_gpu_calibrates_on_pictures_and_runs_the_result(model, options, request, album, tmp_path):
     source = request.getfixturevalue(model)

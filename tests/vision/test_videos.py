@@ -7,11 +7,10 @@ from pictures import grey_level, picture, save_video
 from PIL import Image
 
 from saliq.core.errors import SettingsError
-from saliq.vision import videos
 from saliq.vision.files import MediaError
 from saliq.vision.videos import read_video
 
-pytest.importorskip("av")
+av = pytest.importorskip("av")
 
 
 def numbers(video):
@@ -72,14 +71,14 @@ def test_animations_and_folders_need_no_decoder(tmp_path, monkeypatch):
     animation = read_video(tmp_path / "a.gif", 6)
     assert numbers(animation) == numbers(read_video(tmp_path / "frames", 6)) == [0, 2, 4, 6, 8, 10]
     assert animation.fps == 20
-    with pytest.raises(SettingsError, match=r"saliq\[video\]"):
+    with pytest.raises(SettingsError, match=r"\.\[video\]"):
         read_video(path)
 
 
-def test_large_frames_are_scaled_down(tmp_path, monkeypatch):
-    monkeypatch.setattr(videos, "_VIDEO_PIXELS", 4 * 32 * 24)
-    video = read_video(save_video(tmp_path / "a.mp4"), 4)
-    assert {frame.size for frame in video.frames} == {(32, 24)}
+def test_many_large_frames_are_scaled_down(tmp_path):
+    path = save_video(tmp_path / "a.mp4", images=[picture(size=(512, 512))] * 2)
+    assert {frame.size for frame in read_video(path, 4).frames} == {(512, 512)}
+    assert {frame.size for frame in read_video(path, 2048).frames} == {(256, 256)}
 
 
 def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
@@ -95,7 +94,7 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
             read_video(tmp_path / name)
 
 
-def test_a_bad_video_gets_its_cause(tmp_path, monkeypatch):
+def test_a_bad_video_gets_its_cause(tmp_path):
     path = save_video(tmp_path / "a.mp4")
     (tmp_path / "empty").mkdir()
     with pytest.raises(MediaError, match="cut short"):
@@ -104,6 +103,15 @@ def test_a_bad_video_gets_its_cause(tmp_path, monkeypatch):
         read_video(tmp_path / "empty")
     with pytest.raises(SettingsError, match="--frames must be from 1"):
         read_video(path, 0)
-    monkeypatch.setattr(videos, "MAX_FRAMES_STORED", 5)
-    with pytest.raises(MediaError, match="limit of 5 frames"):
-        read_video(path)
+
+
+@pytest.mark.slow
+def test_too_many_frames_are_refused(tmp_path):
+    with av.open(str(tmp_path / "a.avi"), "w") as container:
+        track = container.add_stream("mpeg4", rate=10, width=16, height=16)
+        for time in range(500_001):
+            packet = av.Packet(b"undecoded")
+            packet.stream, packet.pts, packet.dts = track, time, time
+            container.mux_one(packet)
+    with pytest.raises(MediaError, match="limit of 500,000 frames"):
+        read_video(tmp_path / "a.avi")

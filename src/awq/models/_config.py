@@ -11,7 +11,8 @@ import transformers
 from awq._arguments import refuse_unknown
 from saliq.conversion.packed import PackedCheckpoint, open_packed
 from saliq.core.errors import SettingsError
-from saliq.formats.names import AWQ_VERSIONS, default_format
+from saliq.formats.names import default_format
+from saliq.formats.registry import AWQ_VERSIONS
 
 _OLD_NAMES = {"bits": "w_bit", "group_size": "q_group_size", "format": "version"}
 # What transformers 4 wrote, about how to run a model.
@@ -60,7 +61,7 @@ class AwqConfig:
             zero_point=not packed.scheme.symmetric,
             q_group_size=packed.scheme.group_size,
             w_bit=packed.scheme.bits,
-            version=dict(AWQ_VERSIONS).get(packed.format, cls.version),
+            version=dict(AWQ_VERSIONS).get(packed.format.name, cls.version),
             modules_to_not_convert=list(packed.declared.skipped if packed.declared else ()) or None,
         )
 

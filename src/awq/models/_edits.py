@@ -9,7 +9,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from awq._arguments import logger
 from saliq.core.files import read_json
-from saliq.formats.entries import ENTRY_KEY
+from saliq.formats.quant_config import ENTRY_KEY
 
 # They describe the tensors, which no edit changes.
 _FACTS = ("quant_method", "bits", "group_size", "zero_point", "version")

@@ -1,7 +1,6 @@
 """Putting a finished checkpoint into the folder that a script names, which may hold other files."""
 
 import os
-import shutil
 from collections.abc import Mapping
 from fnmatch import fnmatch
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from saliq.core.errors import OutputError
-from saliq.core.files import write_atomically, write_json
+from saliq.core.files import copy_file, write_atomically, write_json
 from saliq.core.names import CONFIG_FILE
 
 # What belongs to one set of weights. Left behind, an earlier model's would be loaded with ours.
@@ -39,7 +38,7 @@ def _link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)
     except OSError:
-        shutil.copyfile(source, target)
+        copy_file(source, target)
 
 
 def publish(
@@ -50,7 +49,7 @@ def publish(
     `config.json` leaves first and arrives last, so only a whole model can be loaded. The files are
     linked if they are `disposable`, which is as quick as a move but leaves them for another try.
     """
-    place = _link_or_copy if disposable else shutil.copyfile
+    place = _link_or_copy if disposable else copy_file
     moving = {name: file for name, file in files.items() if file != folder / name}
     try:
         folder.mkdir(parents=True, exist_ok=True)

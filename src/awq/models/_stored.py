@@ -1,6 +1,5 @@
 """The model behind an AutoAWQ object: a folder until its weights are needed, and both after."""
 
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,16 +9,18 @@ import torch
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from awq._work import discard, weights_digest
+from awq.models._contents import beside_weights, whole_model
 from awq.models._edits import Edits, read_generation_config
 from awq.models._saving import files_in, publish
+from saliq.checkpoint.config import read_stored_config
 from saliq.core.errors import OutputError
-from saliq.core.names import CONFIG_FILE, SCALES_FILE
-from saliq.formats.entries import ENTRY_KEY
-from saliq.models.folder import read_stored_config, side_files
+from saliq.core.files import copy_file
+from saliq.core.names import CONFIG_FILE
+from saliq.formats.quant_config import ENTRY_KEY
 from saliq.runtime.adapters import moved_to
-from saliq.runtime.declaration import entry_for_saving
 from saliq.runtime.loading import SavedModel
 from saliq.runtime.placement import Placement
+from saliq.runtime.saved_config import entry_for_saving
 
 
 class StoredModel:
@@ -78,9 +79,12 @@ class StoredModel:
             self._save_loaded(folder)
             return
         root = self.saved.root.resolve()
-        files = files_in(root)
-        if (file := self.saved.file) is not None:
-            files = {name: root / name for name in side_files(root)} | {file.name: file.resolve()}
+        file = self.saved.file
+        files = (
+            whole_model(root)
+            if file is None
+            else beside_weights(root) | {file.name: file.resolve()}
+        )
         publish(files, self._documents(), folder, disposable=self._is_disposable)
         if self._is_disposable:
             self.saved, self._is_disposable = (
@@ -109,13 +113,10 @@ class StoredModel:
 
     def _save_loaded(self, folder: Path) -> None:
         source = self.saved.folder.resolve()
-        beside = {name: source / name for name in (*side_files(source), SCALES_FILE)}
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saliq-", dir=folder) as scratch:
-            for name, file in beside.items():
-                if file.is_file():
-                    Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, Path(scratch, name))
+            for name, file in beside_weights(source).items():
+                copy_file(file, Path(scratch, name))
             self.loaded.save_pretrained(scratch, max_shard_size="5GB")
             config = read_stored_config(Path(scratch))
             if ENTRY_KEY in config and self.saved.packed:  # A script may have replaced the entry.

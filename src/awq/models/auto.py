@@ -13,8 +13,10 @@ from transformers import CONFIG_MAPPING
 from awq._arguments import ignore, ignoring_if_set, needs_remote_code, refuse_unknown
 from awq.models._stored import StoredModel
 from awq.models.base import BaseAWQForCausalLM
+from saliq.checkpoint.hub.resolving import download_model, fetching
+from saliq.checkpoint.hub.snapshot import HubOptions
 from saliq.conversion.locating import locate
-from saliq.core.errors import ModelError, first_line
+from saliq.core.errors import ModelError
 from saliq.runtime.dtypes import parse_dtype
 from saliq.runtime.loading import SavedModel
 from saliq.runtime.placement import Placement
@@ -26,34 +28,39 @@ _MEANINGLESS = (
     *("max_new_tokens", "low_cpu_mem_usage", "use_flash_attention_2", "use_qbits"),
 )
 _OTHERS = ("dtype", "torch_dtype", "max_memory", "offload_folder", "subfolder", "use_auth_token")
-_UNWANTED_FILES = ["*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.gguf", "consolidated*"]
+_UNWANTED_FILES = (
+    *("*.pt", "*.pth", "*.h5", "*.msgpack", "*.onnx*", "*.gguf", "consolidated*"),
+    *("*.nemo", "*.keras", "*.npz", "*.ckpt", "*.tflite", "*checkpoint*/*"),
+)
 
 
 class UnsupportedModelError(ModelError, TypeError):
     """Also a `TypeError`, which is what AutoAWQ raises."""
 
 
-def _folder(path: Any, download_kwargs: Any, safetensors: bool, given: dict[str, Any]) -> Any:
+def _snapshot_as_asked(name: str, safetensors: bool, options: dict[str, Any]) -> str:
+    """For a script that steers the Hub client itself, as with `local_dir` or `allow_patterns`."""
+    unwanted = options.get("ignore_patterns") or []
+    unwanted = [unwanted] if isinstance(unwanted, str) else unwanted
+    other_kind = "*.bin" if safetensors else "*.safetensors*"
+    options = options | {"ignore_patterns": [*_UNWANTED_FILES, other_kind, *unwanted]}
+    with fetching(name, options.get("revision")):
+        return str(huggingface_hub.snapshot_download(name, **options))
+
+
+def _folder(
+    path: Any, download_kwargs: Any, safetensors: bool, given: dict[str, Any], filename: str = ""
+) -> Any:
     """`path`, or where it has been downloaded to if the script says how."""
     options = {name: given[name] for name in _DOWNLOADING if given.get(name) is not None}
     options |= {"token": given["use_auth_token"]} if given.get("use_auth_token") else {}
     options |= download_kwargs or {}
-    subfolder = given.get("subfolder")
-    if (options or subfolder) and not Path(path).expanduser().exists():
-        unwanted = options.pop("ignore_patterns", None) or []
-        unwanted = [unwanted] if isinstance(unwanted, str) else unwanted
-        other_kind = "*.bin" if safetensors else "*.safetensors*"
-        try:
-            path = huggingface_hub.snapshot_download(
-                os.fspath(path),
-                ignore_patterns=[*_UNWANTED_FILES, other_kind, *unwanted],
-                **options,
-            )
-        except Exception as error:  # The Hub client passes on its HTTP library's errors too.
-            raise ModelError(
-                f"{path!r} is not a folder, and could not be fetched from the Hugging Face Hub: "
-                f"{first_line(error)}"
-            ) from error
+    subfolder = given.get("subfolder") or ""
+    if (options or subfolder or filename) and not Path(path).expanduser().exists():
+        if options.keys() <= {*_DOWNLOADING, "ignore_patterns"}:
+            access = HubOptions(**{name: options[name] for name in _DOWNLOADING if name in options})
+            return download_model(os.fspath(path), access, subfolder, not filename, filename)
+        path = _snapshot_as_asked(os.fspath(path), safetensors, options)
     return Path(path, subfolder) if subfolder else path
 
 
@@ -134,7 +141,7 @@ class AutoAWQForCausalLM:
         **config_kwargs: Any,
     ) -> BaseAWQForCausalLM:
         """Loads at once, in float16 unless `torch_dtype` is given."""
-        folder = _folder(quant_path, download_kwargs, safetensors, config_kwargs)
+        folder = _folder(quant_path, download_kwargs, safetensors, config_kwargs, quant_filename)
         saved = _open(folder, quant_filename, trust_remote_code)
         if saved.scheme is None:
             raise ModelError(f"{saved.name} is not quantized. Use from_pretrained, then quantize.")

@@ -19,11 +19,11 @@ from awq.models._pending import PendingModel
 from awq.models._stored import StoredModel
 from awq.quantize.pre_quant import apply_awq, get_blocks, get_named_linears, search_in_cache
 from awq.quantize.quantizer import AwqQuantizer
-from saliq.calibration.hub import is_hub_name
+from saliq.calibration.readers.hub import is_hub_name
 from saliq.core.devices import resolve_device
 from saliq.core.errors import ModelError, SettingsError
-from saliq.models.skeleton import build_skeleton
-from saliq.runtime.activations import fold_activation_scales
+from saliq.hf.skeleton import build_skeleton
+from saliq.layers.activations import fold_activation_scales
 
 _CHUNK_MEMORY = 1 << 30
 _KINDS = (transformers.PreTrainedModel, transformers.GenerationMixin)

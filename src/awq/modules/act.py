@@ -1,3 +1,3 @@
-from saliq.runtime.activations import ScaledActivation
+from saliq.layers.activations import ScaledActivation
 
 __all__ = ["ScaledActivation"]

@@ -3,8 +3,7 @@ from typing import Any
 
 from torch import nn
 
-from saliq.formats.search_cache import SearchCache
-from saliq.runtime.searched import apply_clips
+from awq._search_cache import SearchCache, apply_clips
 
 
 def apply_clip(module: nn.Module, clip_list: Sequence[Any]) -> None:

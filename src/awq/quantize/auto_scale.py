@@ -3,8 +3,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from saliq.formats.search_cache import SearchCache
-from saliq.runtime.searched import apply_scales
+from awq._search_cache import SearchCache, apply_scales
 
 
 def apply_scale(

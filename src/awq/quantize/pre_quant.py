@@ -9,10 +9,9 @@ from torch import nn
 
 from awq import _work
 from awq._arguments import calibration_of, scheme_of_config
+from awq._search_cache import SearchCache, apply_clips, apply_scales
 from saliq.core.errors import ModelError
-from saliq.formats.search_cache import SearchCache
-from saliq.models.linears import is_linear
-from saliq.runtime.searched import apply_clips, apply_scales
+from saliq.hf.linears import is_linear
 
 _VILA_PREFIX = "llm."
 
@@ -40,7 +39,7 @@ def search_in_cache(
     model: Any, device: Any = None, max_memory: Any = None, **settings: Any
 ) -> Iterator[dict[str, Any]]:
     """The results for a model or its folder. The work is kept until the block has used them."""
-    from saliq.pipeline.search import search
+    from awq._search import search
 
     folder = _work.work_folder("search", model, settings)
     yield _work.resume(partial(search, model, folder, device=device, **settings), max_memory)
@@ -79,13 +78,20 @@ def run_awq(
     return results
 
 
-def apply_awq(model: nn.Module, awq_results: dict[str, Any]) -> None:
+def of_language_model(cache: SearchCache) -> SearchCache:
     """A VILA model's results apply whether they were made on its root or on its `llm`."""
-    cache = SearchCache.parse(awq_results)
 
     def local(name: str) -> str:
         return name.removeprefix(_VILA_PREFIX)
 
+    return SearchCache(
+        [(local(by), tuple(map(local, to)), scale) for by, to, scale in cache.scales],
+        [(local(name), limits) for name, limits in cache.clips],
+    )
+
+
+def apply_awq(model: nn.Module, awq_results: dict[str, Any]) -> None:
+    cache = of_language_model(SearchCache.parse(awq_results))
     language = getattr(model, "llm", model)
-    apply_scales(language, [(local(by), tuple(map(local, to)), s) for by, to, s in cache.scales])
-    apply_clips(language, [(local(name), limits) for name, limits in cache.clips])
+    apply_scales(language, cache.scales)
+    apply_clips(language, cache.clips)

@@ -1,5 +1,5 @@
 from awq.modules.linear._base import OldLinear
-from saliq.runtime.activations import ScaledActivation
+from saliq.layers.activations import ScaledActivation
 
 __all__ = ["ScaledActivation", "WQLinear"]
 

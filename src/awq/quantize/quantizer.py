@@ -1,22 +1,23 @@
 """Plain rounding of a model in memory, to float weights or to packed layers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from awq._arguments import logger, scheme_of, scheme_of_config
+from awq._rounding import round_to_nearest
 from awq.quantize.pre_quant import get_blocks, get_named_linears
 from awq.quantize.qmodule import ScaledActivation, WQLinear
 from saliq.core.devices import resolve_device
 from saliq.core.errors import ModelError, SettingsError
-from saliq.core.scheme import Scheme
-from saliq.formats import LAYOUTS, awq_gemm
+from saliq.formats import awq_gemm
 from saliq.formats.activation_scales import expected_scales
-from saliq.models.experts import DOWN, Experts, is_experts
-from saliq.models.linears import linear_shape, oriented
-from saliq.runtime.rounding import round_to_nearest
+from saliq.formats.registry import LAYOUTS
+from saliq.hf.experts import DOWN, Experts, is_experts
+from saliq.hf.linears import linear_shape, oriented
+from saliq.schemes.integer import IntegerScheme
 
 # llm-awq's loader wants an activation's divisor in these families, and refuses one in others.
 _WITH_DIVISORS = ("bloom", "falcon", "gpt_bigcode", "gpt_neox", "mpt")
@@ -67,10 +68,8 @@ def _matrices(model: nn.Module) -> dict[str, Tensor]:
     return found
 
 
-def _check(weights: dict[str, Tensor], scheme: Scheme, needs_values: bool = True) -> None:
+def _check(weights: dict[str, Tensor], scheme: IntegerScheme, needs_values: bool = True) -> None:
     """Before anything is changed."""
-    if not weights:
-        raise ModelError("The model's blocks hold no float linear layer to quantize.")
     for name, weight in weights.items():
         if (inputs := weight.shape[1]) % scheme.group_width(inputs):
             raise SettingsError(
@@ -82,21 +81,33 @@ def _check(weights: dict[str, Tensor], scheme: Scheme, needs_values: bool = True
             raise ModelError(f"The weight of {name} holds NaN or infinite values.")
 
 
+def _require_some(weights: Collection[str]) -> None:
+    if not weights:
+        raise ModelError("The model's blocks hold no float linear layer to quantize.")
+
+
 @torch.no_grad()
-def pseudo_quantize_model_weight(model: nn.Module, w_bit: int, q_config: dict[str, Any]) -> None:
-    scheme, weights, device = (
-        scheme_of_config(w_bit, q_config),
-        _matrices(model),
-        resolve_device(None),
-    )
+def round_blocks(model: nn.Module, scheme: IntegerScheme) -> None:
+    weights, device = _matrices(model), resolve_device(None)
     _check(weights, scheme)
     for weight in weights.values():
         weight.copy_(round_to_nearest(weight.to(device), scheme).dequantize())
 
 
+def check_rounding(model: nn.Module, scheme: IntegerScheme) -> None:
+    """As far as shapes tell."""
+    _require_some(weights := _matrices(model))
+    _check(weights, scheme, needs_values=False)
+
+
+def pseudo_quantize_model_weight(model: nn.Module, w_bit: int, q_config: dict[str, Any]) -> None:
+    check_rounding(model, scheme := scheme_of_config(w_bit, q_config))
+    round_blocks(model, scheme)
+
+
 def _add_unit_divisors(model: nn.Module, linears: dict[str, nn.Module]) -> None:
     model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type not in _WITH_DIVISORS:
+    if model_type not in _WITH_DIVISORS or not linears:
         return
     like = next(iter(linears.values())).get_parameter("weight")
     outputs = {name: linear_shape(linear)[0] for name, linear in linears.items()}
@@ -107,13 +118,9 @@ def _add_unit_divisors(model: nn.Module, linears: dict[str, nn.Module]) -> None:
 
 
 @torch.no_grad()
-def real_quantize_model_weight(
-    model: nn.Module, w_bit: int, q_config: dict[str, Any], init_only: bool = False
-) -> None:
-    """Replace the blocks' linears with `WQLinear`s, which are left empty if `init_only`."""
-    scheme, linears = scheme_of_config(w_bit, q_config), _block_linears(model)
-    if w_bit > awq_gemm.BITS:
-        raise SettingsError(f"Real quantization packs at most 4 bits, not {w_bit}.")
+def pack_blocks(model: nn.Module, scheme: IntegerScheme, init_only: bool = False) -> list[str]:
+    """Returns the modules that stay float."""
+    linears = _block_linears(model)
     weights = {name: oriented(m, m.get_parameter("weight")) for name, m in linears.items()}
     _check(weights, scheme, needs_values=not init_only)
     _add_unit_divisors(model, linears)
@@ -123,12 +130,23 @@ def real_quantize_model_weight(
         if LAYOUTS[WQLinear.format].obstacle(*linear_shape(linear), scheme.at(awq_gemm.BITS)):
             floats.append(name)
             continue
-        layer = WQLinear.from_linear(linear, w_bit, scheme.group_size, init_only=True)
+        layer = WQLinear.from_linear(linear, scheme.bits, scheme.group_size, init_only=True)
         if not init_only:
             rounded = round_to_nearest(weight.to(resolve_device(None)), scheme)
             layer.fill(rounded, getattr(linear, "bias", None))
         model.set_submodule(name, layer)
-    if floats:
+    return floats
+
+
+def real_quantize_model_weight(
+    model: nn.Module, w_bit: int, q_config: dict[str, Any], init_only: bool = False
+) -> None:
+    """Replace the blocks' linears with `WQLinear`s, which are left empty if `init_only`."""
+    scheme = scheme_of_config(w_bit, q_config)
+    if w_bit > awq_gemm.BITS:
+        raise SettingsError(f"Real quantization packs at most 4 bits, not {w_bit}.")
+    _require_some(_block_linears(model))
+    if floats := pack_blocks(model, scheme, init_only):
         logger.warning(
             "llm-awq's layout cannot hold %d module(s), such as %s, so they stay float. "
             "`saliq quantize` packs experts and more shapes.",

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 from torch import Tensor, nn
 
+from saliq.checkpoint.hub.resolving import model_folder
+from saliq.checkpoint.vila import find_vila
 from saliq.core.devices import resolve_device
 from saliq.core.errors import ModelError, SettingsError, first_line
 from saliq.core.files import format_bytes
-from saliq.models.folder import model_folder
 from saliq.vision.smoothing import smooth
-from saliq.vision.vila.layout import find_vila
 
 MAX_DOWNLOAD_BYTES = 1 << 30
 _TIMEOUT_SECONDS = 60

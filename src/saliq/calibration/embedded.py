@@ -1,7 +1,7 @@
 """The corpus that ships with the package: model-written texts, and a few that a script made."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -10,17 +10,14 @@ from typing import Any
 from saliq.calibration.chat import TemplateRejection, as_plain_text
 from saliq.calibration.encoder import Encoder
 from saliq.calibration.notes import Notes
+from saliq.calibration.readers.items import to_samples
 from saliq.calibration.rows import Packer
-from saliq.calibration.samples import Conversation, Sample, shuffled, size
-from saliq.calibration.values import to_samples
+from saliq.calibration.samples import ChatSample, Sample, shuffled
 
 ORIGIN = "embedded corpus (model-written)"
 # Of the rows, in percent. Fixed, because a kind's size in tokens depends on the tokenizer.
 SHARES = {"prose": 53, "code": 20, "mathematics": 4, "dialogue": 8, "multilingual": 15}
 KINDS = tuple(SHARES)
-# A run may be known by its rows, so those of the first edition can still be drawn. It had so many
-# calibration documents of each kind, which open the files and must stay as they are.
-_FIRST_EDITION = {"prose": 93, "code": 47, "mathematics": 20, "dialogue": 34, "multilingual": 51}
 
 
 @dataclass(frozen=True)
@@ -41,30 +38,28 @@ def documents(kind: str) -> Documents:
     found = Documents([], [])
     for entry in _entries(kind) + generated:
         part = found.held_out if entry.get("held_out") else found.calibration
-        part.extend(to_samples(entry.get("messages") or entry["text"]))
+        part.extend(to_samples(entry.get("messages") or entry["text"], Notes()))
     return found
 
 
 def corpus_rows(
-    encoder: Encoder,
-    samples: int,
-    seq_len: int,
-    seed: int,
-    notes: Notes,
-    first_edition: bool = False,
+    encoder: Encoder, samples: int, seq_len: int, seed: int, notes: Notes
 ) -> list[list[int]]:
-    """Each row goes to the kind that is furthest behind its share."""
     if samples:
         encoder.require_tokenizer()
-    texts, shares = {kind: documents(kind).calibration for kind in KINDS}, SHARES
-    if first_edition:
-        texts = {kind: texts[kind][:count] for kind, count in _FIRST_EDITION.items()}
-        shares = {kind: sum(map(size, found)) for kind, found in texts.items()}
-    streams = {kind: _rows_of(texts[kind], encoder, seq_len, seed, notes) for kind in texts}
-    drawn = dict.fromkeys(KINDS, 0)
+    streams = {
+        kind: _rows_of(documents(kind).calibration, encoder, seq_len, seed, notes) for kind in KINDS
+    }
+    return draw_in_shares(streams, samples)
+
+
+def draw_in_shares(by_kind: Mapping[str, Iterator[list[int]]], samples: int) -> list[list[int]]:
+    """Each row comes from the kind that is furthest behind its share."""
+    streams = dict(by_kind)
+    drawn = dict.fromkeys(streams, 0)
     rows: list[list[int]] = []
     while streams and len(rows) < samples:
-        kind = min(streams, key=lambda kind: drawn[kind] / shares[kind])
+        kind = min(streams, key=lambda kind: drawn[kind] / SHARES[kind])
         if row := next(streams[kind], None):
             rows.append(row)
             drawn[kind] += 1
@@ -109,7 +104,7 @@ def _rows_of(
 def fit_to_template(samples: list[Sample], encoder: Encoder, notes: Notes) -> list[Sample]:
     """The user cannot mend our conversations, so any that cannot be rendered become prose."""
 
-    def fit(conversation: Conversation) -> Sample:
+    def fit(conversation: ChatSample) -> Sample:
         if encoder.has_chat_template:
             try:
                 encoder.render(conversation)
@@ -118,4 +113,4 @@ def fit_to_template(samples: list[Sample], encoder: Encoder, notes: Notes) -> li
                 notes.add("The chat template fails on embedded dialogue; plain text was used.")
         return as_plain_text(conversation)
 
-    return [fit(sample) if isinstance(sample, Conversation) else sample for sample in samples]
+    return [fit(sample) if isinstance(sample, ChatSample) else sample for sample in samples]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from saliq.calibration.chat import ChatRenderer
 from saliq.calibration.notes import Notes
-from saliq.calibration.samples import Conversation, Sample, TokenIds
+from saliq.calibration.samples import ChatSample, Sample, TokenIds
 from saliq.core.errors import CalibrationError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Encoder:
     def has_chat_template(self) -> bool:
         return self._chat is not None and self._chat.has_template
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: ChatSample) -> str:
         assert self._chat is not None
         return self._chat.render(conversation)
 
@@ -63,7 +63,7 @@ class Encoder:
         width = seq_len - len(self.opening(sample, seq_len))
         if isinstance(sample, TokenIds):
             return _split(self._unpadded(sample), width)
-        if isinstance(sample, Conversation):
+        if isinstance(sample, ChatSample):
             sample = self.render(sample)
         return self._text_pieces(sample, width)
 
@@ -117,8 +117,10 @@ class Encoder:
         pad = tokenizer.pad_token_id
         left, right = _run_of(pad, ids), _run_of(pad, reversed(ids))
         # Where the padding token also starts or ends a text, a single one is no padding.
-        left -= left == 1 and pad == tokenizer.bos_token_id
-        right -= right == 1 and pad == tokenizer.eos_token_id
+        if left == 1 and pad == tokenizer.bos_token_id:
+            left = 0
+        if right == 1 and pad == tokenizer.eos_token_id:
+            right = 0
         if left or right:
             self._notes.add("Padding tokens at the ends of rows were removed.")
         return ids[left : len(ids) - right]

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
-from saliq.calibration.notes import Notes, counted
+from saliq.calibration.notes import Notes
 from saliq.calibration.samples import Illustrated
 from saliq.core.errors import CalibrationError
+from saliq.core.text import counted
 
 _FAILURES_IN_A_ROW = 32
 
@@ -18,6 +19,19 @@ class MediaRow(list[int]):
     def __init__(self, ids: Sequence[int], digest: str) -> None:
         super().__init__(ids)
         self.digest = digest
+
+    @property
+    def positions(self) -> int:
+        """The most that it gives any block."""
+        return len(self)
+
+    def with_ids(self, ids: list[int]) -> Self:
+        """These media with the ids that a journal kept, for a row whose ids the model writes."""
+        raise LookupError("The ids follow from the media.")
+
+
+def positions_of(row: list[int]) -> int:
+    return row.positions if isinstance(row, MediaRow) else len(row)
 
 
 # Raises `CalibrationError` for a sample that cannot be used, though others may.

@@ -8,18 +8,18 @@ import random
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from saliq.calibration import embedded, sources
 from saliq.calibration.encoder import Encoder
 from saliq.calibration.media_rows import MediaRow, Show, draw_media_rows, rows_filled
-from saliq.calibration.notes import Notes, counted
+from saliq.calibration.notes import Notes
 from saliq.calibration.rows import Packer
-from saliq.calibration.samples import Conversation, Found, Illustrated, Sample, shuffled
+from saliq.calibration.samples import ChatSample, Found, Illustrated, Sample, shuffled
 from saliq.calibration.sources import CalibrationData
 from saliq.core.errors import CalibrationError
+from saliq.core.text import counted
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -50,7 +50,7 @@ class Calibration:
     @property
     def media_rows(self) -> list[MediaRow]:
         """Those that are calibrated on, then those held out."""
-        rows = [*self.rows, *self.held_out.get(_MEDIA_KIND, ())]
+        rows = [*self.rows, *(row for part in self.held_out.values() for row in part)]
         return [row for row in rows if isinstance(row, MediaRow)]
 
     @property
@@ -71,9 +71,17 @@ class Calibration:
         return cls(**stored)._with_rows(lambda r: MediaRow(**r) if isinstance(r, dict) else r)
 
     def with_media_of(self, fresh: Calibration) -> Calibration:
-        """`fresh` has the same fingerprint, and knows where the media are now."""
+        """`fresh` has the same fingerprint, and knows where the data and its media are now."""
         rows = {(row.digest, *row): row for row in fresh.media_rows}
-        return self._with_rows(lambda r: rows[r.digest, *r] if isinstance(r, MediaRow) else r)
+        by_digest = {row.digest: row for row in fresh.media_rows}
+
+        def with_media(row: list[int]) -> list[int]:
+            if not isinstance(row, MediaRow):
+                return row
+            return rows.get((row.digest, *row)) or by_digest[row.digest].with_ids(row)
+
+        found = self._with_rows(with_media)
+        return replace(found, origin=fresh.origin)  # A stored one may be a private file's name.
 
     def _with_rows(self, change: Callable[[Any], Any]) -> Calibration:
         held_out = {kind: list(map(change, rows)) for kind, rows in self.held_out.items()}
@@ -95,30 +103,23 @@ def prepare(
     column: str | None = None,
     template_options: Mapping[str, Any] | None = None,
     show: Show | None = None,
-    known_as: str | None = None,
 ) -> Calibration:
     """At most `samples` rows of at most `seq_len` tokens from `data`, or the embedded corpus.
 
     `show` is given for a model that takes images and video. A row with those may be longer.
-    `known_as` is the fingerprint of an earlier run, whose edition of the corpus is then used.
     """
     _check_settings(data, samples, seq_len, column)
     notes = Notes()
     encoder = Encoder(tokenizer, vocab_size, template_options or {}, notes)
-    given: list[list[int]] = []
+    rows: list[list[int]] = []
     spare: dict[str, list[list[int]]] = {}
     if data is None:
         origin, lacking = embedded.ORIGIN, samples
     else:
         found, origin = sources.load(data, samples, column, notes, sees=show is not None)
-        given, spare, lacking = _mixed_rows(found, encoder, show, samples, seq_len, seed, notes)
-    rows = given
+        rows, spare, lacking = _mixed_rows(found, encoder, show, samples, seq_len, seed, notes)
     if lacking:
-        draw = partial(embedded.corpus_rows, encoder, lacking, seq_len, seed, notes)
-        rows = given + draw()
-        if known_as is not None:
-            earlier = Calibration(given + draw(first_edition=True), spare, origin, [])
-            rows = earlier.rows if earlier.fingerprint == known_as else rows
+        rows += embedded.corpus_rows(encoder, lacking, seq_len, seed, notes)
     _check_amount(rows, samples, seq_len, notes)
 
     width = min(seq_len, _HELD_OUT_TOKENS // _HELD_OUT_ROWS)
@@ -159,9 +160,10 @@ def _mixed_rows(
     rows: list[list[int]] = []
     spare = {}
     if show is not None and shown:
-        quota = math.ceil(samples * (0.5 if needs_text else len(shown) / len(found)))
+        share = 0.5 if needs_text else len(shown) / len(found)
+        quota = min(math.ceil(samples * share), samples - 1 if texts else samples)
         rows, spare[_MEDIA_KIND] = draw_media_rows(
-            shown, show, min(quota, samples - bool(texts)), _HELD_OUT_ROWS, seq_len, notes
+            shown, show, quota, _HELD_OUT_ROWS, seq_len, notes
         )
     left = max(samples - rows_filled(rows, seq_len), min(samples - len(rows), 1))
     if texts:
@@ -171,7 +173,7 @@ def _mixed_rows(
         rows += more
     elif needs_text and left:
         notes.add(f"The media have no text, so the embedded corpus gives {counted(left, 'row')}.")
-    return rows, spare, left * needs_text
+    return rows, spare, left if needs_text else 0
 
 
 def _user_rows(
@@ -189,7 +191,7 @@ def _user_rows(
         notes.add(f"Drew {packer.samples_used:,} of the {len(found):,} samples read.")
     if packer.samples_cut:
         notes.add(f"Cut {counted(packer.samples_cut, 'sample')} longer than {seq_len:,} tokens.")
-    has_conversations = any(isinstance(sample, Conversation) for sample in found)
+    has_conversations = any(isinstance(sample, ChatSample) for sample in found)
     if has_conversations and not encoder.has_chat_template:
         notes.add("The tokenizer has no chat template, so conversations became plain text.")
     return rows, list(islice(_unseen(packer.unused(), rows), _HELD_OUT_ROWS))
@@ -197,15 +199,15 @@ def _user_rows(
 
 def _unseen(candidates: Iterator[list[int]], rows: list[list[int]]) -> Iterator[list[int]]:
     """Data may repeat itself, and a copy of what was calibrated on would flatter the score."""
-    seen = "|".join(map(_spelled, rows))
+    seen = "|".join(map(_as_text, rows))
     for candidate in islice(candidates, _HELD_OUT_CANDIDATES):
         row = candidate[:_HELD_OUT_TOKENS]
         # The first token may be a start token, which a joined copy would lack.
-        if len(row) > 1 and _spelled(row[1:]) not in seen:
+        if len(row) > 1 and _as_text(row[1:]) not in seen:
             yield row
 
 
-def _spelled(row: list[int]) -> str:
+def _as_text(row: list[int]) -> str:
     return f" {' '.join(map(str, row))} "
 
 
@@ -214,11 +216,13 @@ def _check_amount(rows: list[list[int]], samples: int, seq_len: int, notes: Note
         raise CalibrationError("The calibration data gives no tokens, or only padding.")
     tokens = sum(map(len, rows))
     if rows_filled(rows, seq_len) < samples or tokens < samples * seq_len / 2:
-        advice = " That is very few; more text would give a better model." * (tokens < _FEW_TOKENS)
-        notes.add(
+        note = (
             f"The data gives {counted(tokens, 'token')} in {counted(len(rows), 'row')}, "
-            f"of the {samples:,} x {seq_len:,} asked for.{advice}"
+            f"of the {samples:,} x {seq_len:,} asked for."
         )
+        if tokens < _FEW_TOKENS:
+            note += " That is very few; more text would give a better model."
+        notes.add(note)
 
 
 def _random_rows(vocab_size: int, width: int, seed: int) -> list[list[int]]:

@@ -16,7 +16,7 @@ Message: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Conversation:
+class ChatSample:
     messages: list[Message]
     tools: list[Any] | None = None
 
@@ -40,14 +40,14 @@ class Illustrated:
         return [part for m in self.messages for part in m["content"] if isinstance(part, Media)]
 
 
-Sample: TypeAlias = str | Conversation | TokenIds
+Sample: TypeAlias = str | ChatSample | TokenIds
 Found: TypeAlias = Sample | Illustrated
 _Found = TypeVar("_Found", bound=Found)
 
 _MEDIA_BYTES_PER_CHARACTER = 4
 
 # JSON can hold half of an emoji, which tokenizers cannot encode.
-_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def with_unix_newlines(text: str) -> str:
@@ -56,7 +56,7 @@ def with_unix_newlines(text: str) -> str:
 
 def tidy(text: str) -> str:
     """`text` without the differences that come from how it was saved."""
-    text = _LONE_SURROGATE.sub("\ufffd", with_unix_newlines(text))
+    text = LONE_SURROGATE.sub("\ufffd", with_unix_newlines(text))
     text = text.replace("\ufeff", "").replace("\0", "").replace("\N{NO-BREAK SPACE}", " ")
     text = "\n".join(map(str.rstrip, unicodedata.normalize("NFC", text).split("\n"))).rstrip()
     body = text.lstrip()
@@ -72,7 +72,7 @@ def size(sample: Found) -> int:
         held = sum(len(media.source) for media in sample.media if isinstance(media.source, bytes))
         text = sum(len(p) for m in sample.messages for p in m["content"] if isinstance(p, str))
         return text + held // _MEDIA_BYTES_PER_CHARACTER
-    if isinstance(sample, Conversation):
+    if isinstance(sample, ChatSample):
         return sum(len(str(value)) for message in sample.messages for value in message.values())
     return 4 * len(sample.ids) if isinstance(sample, TokenIds) else len(sample)
 
@@ -98,13 +98,13 @@ def _label(media: Media) -> str:
 
 
 def _content(sample: Found) -> str:
-    if isinstance(sample, Conversation | Illustrated):
+    if isinstance(sample, ChatSample | Illustrated):
         turns = [[message["role"], message["content"]] for message in sample.messages]
         return json.dumps(turns, default=_label)
     return str(sample.ids) if isinstance(sample, TokenIds) else sample
 
 
 def _details(sample: Found) -> str:
-    if isinstance(sample, Conversation):
+    if isinstance(sample, ChatSample):
         return json.dumps([sample.messages, sample.tools], sort_keys=True, default=str)
     return ""

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from saliq.calibration import hub, limits
-from saliq.calibration.containers import items_of
-from saliq.calibration.files import read_path
-from saliq.calibration.notes import Notes, counted
-from saliq.calibration.records import read_items
-from saliq.calibration.samples import Conversation, Found, Illustrated, TokenIds, size
+from saliq.calibration import limits
+from saliq.calibration.notes import Notes
+from saliq.calibration.readers import hub
+from saliq.calibration.readers.containers import items_of
+from saliq.calibration.readers.files import read_path
+from saliq.calibration.readers.records import read_items
+from saliq.calibration.samples import ChatSample, Found, Illustrated, TokenIds, size
 from saliq.core.errors import CalibrationError
+from saliq.core.text import counted
 
 # A file, a folder or a Hub name; or texts, token ids, conversations, records or paths.
 CalibrationData: TypeAlias = str | os.PathLike[str] | Iterable[Any] | Mapping[str, Any]
@@ -21,7 +23,7 @@ CalibrationData: TypeAlias = str | os.PathLike[str] | Iterable[Any] | Mapping[st
 _LONGEST_PATH = 1024
 _NOUNS = {
     str: "text",
-    Conversation: "conversation",
+    ChatSample: "conversation",
     TokenIds: "token-id row",
     Illustrated: "media sample",
 }
@@ -31,35 +33,36 @@ def load(
     data: CalibrationData, rows: int, column: str | None, notes: Notes, sees: bool = False
 ) -> tuple[list[Found], str]:
     """The samples, and their origin in words that are safe to publish."""
-    stream, origin = _open(data, rows, column, notes, sees)
-    samples = _take(stream, notes)
-    if not samples:
-        raise CalibrationError(
-            f"{origin or 'The calibration data'} is empty or blank. "
-            "Give some text, or leave out --calib to use the embedded corpus."
-        )
-    return samples, origin or _describe(samples)
-
-
-def _open(
-    data: CalibrationData, rows: int, column: str | None, notes: Notes, sees: bool
-) -> tuple[Iterator[Found], str | None]:
     here = Path() if sees else None
     if isinstance(data, str) and ("\n" in data or len(data) > _LONGEST_PATH or not data.strip()):
         data = [data]
-    if isinstance(data, str) and not _exists(data) and hub.is_hub_name(data):
-        most = max(limits.HUB_RECORDS, limits.HUB_RECORDS_PER_ROW * rows)
-        return read_items(hub.hub_items(data, notes), data, column, notes, here, most), data
-    if isinstance(data, str | os.PathLike):
-        path = _existing(data)
-        return read_path(path, column, notes, sees), _name_of(path)
-    if isinstance(data, list | tuple) and data and all(isinstance(p, os.PathLike) for p in data):
-        paths = [_existing(path) for path in data]
-        stream = (sample for path in paths for sample in read_path(path, column, notes, sees))
-        return stream, ", ".join(map(_name_of, paths))
     if isinstance(data, bytes | bytearray):
         raise CalibrationError("The calibration data is bytes; decode it to text first.")
-    return read_items(items_of(data, column), "the calibration data", column, notes, here), None
+    if isinstance(data, str) and not _exists(data) and hub.is_hub_name(data):
+        most = max(limits.HUB_RECORDS, limits.HUB_RECORDS_PER_ROW * rows)
+        stream = read_items(hub.hub_items(data, notes), data, column, notes, here, most)
+        return _take(stream, data, notes), data
+    if paths := _paths_in(data):
+        stream = (sample for path in paths for sample in read_path(path, column, notes, sees))
+        return _take(stream, ", ".join(map(_name_of, paths)), notes), _kind_of(paths)
+    stream = read_items(items_of(data, column), "the calibration data", column, notes, here)
+    samples = _take(stream, "The calibration data", notes)
+    return samples, _describe(samples)
+
+
+def _paths_in(data: CalibrationData) -> list[Path]:
+    if isinstance(data, str | os.PathLike):
+        return [_existing(data)]
+    if isinstance(data, list | tuple) and all(isinstance(item, os.PathLike) for item in data):
+        return [_existing(path) for path in data]
+    return []
+
+
+def _kind_of(paths: list[Path]) -> str:
+    """Reports are published, and a file's name may be private."""
+    if len(paths) > 1:
+        return f"{len(paths):,} local paths"
+    return "a local folder" if paths[0].is_dir() else "a local file"
 
 
 def _expanded(name: str | os.PathLike[str]) -> Path:
@@ -89,7 +92,7 @@ def _existing(name: str | os.PathLike[str]) -> Path:
     raise CalibrationError(f"{path}: no such file or folder. {hint}")
 
 
-def _take(stream: Iterator[Found], notes: Notes) -> list[Found]:
+def _take(stream: Iterator[Found], name: str, notes: Notes) -> list[Found]:
     samples: list[Found] = []
     characters = 0
     for sample in stream:
@@ -98,6 +101,11 @@ def _take(stream: Iterator[Found], notes: Notes) -> list[Found]:
             break
         samples.append(sample)
         characters += size(sample)
+    if not samples:
+        raise CalibrationError(
+            f"{name} is empty or blank. "
+            "Give some text, or leave out --calib to use the embedded corpus."
+        )
     return samples
 
 

@@ -1,5 +1,6 @@
 """The `saliq` program. Commands import PyTorch only when they run, so that help is instant."""
 
+import io
 import logging
 import os
 import sys
@@ -7,7 +8,18 @@ from typing import Annotated
 
 import typer
 
-from saliq.cli import bench, chat, convert, evaluate, generate, inspect, quantize, report, serve
+from saliq.cli import (
+    bench,
+    chat,
+    convert,
+    evaluate,
+    generate,
+    inspect,
+    push,
+    quantize,
+    report,
+    serve,
+)
 from saliq.core.errors import SaliqError
 from saliq.core.text import printable
 from saliq.core.version import __version__
@@ -28,6 +40,7 @@ app.command("report")(report.report)
 app.command("bench")(bench.bench)
 app.command("inspect")(inspect.inspect)
 app.command("convert")(convert.convert)
+app.command("push")(push.push)
 
 
 def _show_version(asked: bool) -> None:
@@ -55,6 +68,9 @@ def _set_library_defaults() -> None:
 
 
 def main() -> None:
+    # On Windows a pipe has a regional encoding, which lacks most characters of a path.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     _set_library_defaults()
     try:
         app(prog_name="saliq")

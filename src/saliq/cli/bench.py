@@ -10,10 +10,11 @@ import typer
 
 from saliq.cli.options import Device, Json, TrustRemoteCode
 from saliq.cli.replying import Dtype, Model, TopP, remark
+from saliq.cli.starting import open_soon
 from saliq.cli.summaries import Row, show
 
 if TYPE_CHECKING:
-    from saliq.runtime.timing import Speed
+    from saliq.evaluation.timing import Speed
 
 SCHEMA_VERSION = 1
 
@@ -41,17 +42,18 @@ def bench(
     top_p: TopP = None,
 ) -> None:
     """Measure prefill and decoding speed and memory, and show the kernels that were chosen."""
+    open_soon(model, against, is_quiet=as_json)
     import torch
 
     from saliq.core.devices import resolve_device
+    from saliq.engine.sampling import SamplingParams
+    from saliq.evaluation.timing import Workload, measure
     from saliq.runtime.dtypes import parse_dtype
     from saliq.runtime.loading import SavedModel
-    from saliq.runtime.sampling import Sampling
-    from saliq.runtime.timing import Workload, measure
 
     batches = list(dict.fromkeys(batch or [1]))
-    settings = Sampling(temperature=temperature, top_p=top_p).generation_settings()
-    workload = Workload(prompt_tokens, new_tokens, batches, repeats, settings)
+    sampling = SamplingParams(temperature=temperature, top_p=top_p)
+    workload = Workload(prompt_tokens, new_tokens, batches, repeats, sampling)
     chosen_dtype, chosen_device = parse_dtype(dtype), resolve_device(device)
     names = [model] if against is None else [model, against]
     saved = [SavedModel(name, trust_remote_code) for name in names]
@@ -71,7 +73,9 @@ def bench(
     if as_json:
         models = [{"model": name} | asdict(one) for name, one in zip(names, speeds, strict=True)]
         head = {"schema_version": SCHEMA_VERSION, "device": hardware, "threads": threads}
-        print(json.dumps(head | asdict(workload) | {"models": models}))
+        sizes = {name: one for name, one in asdict(workload).items() if name != "sampling"}
+        rest = {"settings": sampling.generation_settings(), "models": models}
+        print(json.dumps(head | sizes | rest))
         return
     place = hardware if is_gpu else f"CPU, {threads} thread{'s' * (threads > 1)}"
     show([("Device", place), ("Tokens", f"{prompt_tokens:,} in, {new_tokens:,} out")])

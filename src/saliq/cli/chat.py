@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from saliq.cli.options import Device, TrustRemoteCode
-from saliq.cli.replying import Dtype, MaxContext, Model, Seed, System, Temperature, TopP
+from saliq.cli.replying import (
+    Draft,
+    Dtype,
+    KvCache,
+    MaxContext,
+    Model,
+    Seed,
+    System,
+    Temperature,
+    TopP,
+)
+from saliq.cli.starting import open_soon
 
 
 def chat(
@@ -33,26 +44,35 @@ def chat(
     history: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep typed lines there for the up arrow.")
     ] = None,
+    draft: Draft = "lookup",
+    kv_cache: KvCache = "auto",
     device: Device = "auto",
     dtype: Dtype = "auto",
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Talk to a model, and show it images and video."""
+    open_soon(model)
+    from saliq.cli.chat_history import ChatHistory
     from saliq.cli.chat_input import open_input
     from saliq.cli.chat_session import Session
+    from saliq.cli.drafts import DraftChoice
     from saliq.core.devices import resolve_device
-    from saliq.runtime.conversation import Conversation
+    from saliq.engine.cache.manager import CacheSettings
+    from saliq.engine.core import Engine, usable_context
+    from saliq.engine.sampling import SamplingParams
     from saliq.runtime.dtypes import parse_dtype
-    from saliq.runtime.engine import Engine, usable_context
     from saliq.runtime.loading import SavedModel
-    from saliq.runtime.sampling import Sampling
 
-    sampling = Sampling(max_new_tokens, temperature, top_p, seed, top_k, min_p, repetition_penalty)
+    sampling = SamplingParams(
+        max_new_tokens, temperature, top_p, seed, top_k, min_p, repetition_penalty
+    )
     chosen_dtype, chosen_device = parse_dtype(dtype), resolve_device(device)
     saved = SavedModel(model, trust_remote_code)
     saved.require_language_model()
     context = usable_context(saved.config, max_context)
-    conversation = Conversation(saved, sampling, context, system)
+    conversation = ChatHistory(saved, sampling, context, system)
+    drafts = DraftChoice(draft, saved)
     read_line = open_input(history)
-    engine = Engine(saved.load(chosen_dtype, chosen_device), conversation.prompter.tokenizer)
+    loaded, cache = saved.load(chosen_dtype, chosen_device), CacheSettings(is_fp8=kv_cache == "fp8")
+    engine = Engine(loaded, conversation.prompter.tokenizer, 1, cache, drafts.load(loaded))
     Session(conversation, engine).run(read_line)

@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from saliq.cli.chat_history import ChatHistory, ChatTurn
 from saliq.cli.chat_input import ReadLine
 from saliq.cli.replying import remark, show
 from saliq.core.errors import SaliqError, SettingsError
-from saliq.runtime.conversation import Conversation, Turn
-from saliq.runtime.decoding import pieces
-from saliq.runtime.engine import Engine, Piece
+from saliq.core.text import counted
+from saliq.engine.core import Engine, run_request
+from saliq.engine.request import TokenOutput
 from saliq.vision.images import read_image
 
 _HELP = """\
@@ -35,7 +36,7 @@ _FIRST_WORD = re.compile(r"""((?:'[^']*'|"[^"]*"|\\.|[^\s'"\\])+)(?:\s+(.*))?"""
 
 
 class Session:
-    def __init__(self, conversation: Conversation, engine: Engine) -> None:
+    def __init__(self, conversation: ChatHistory, engine: Engine) -> None:
         self._conversation, self._engine = conversation, engine
 
     def run(self, read_line: ReadLine) -> None:
@@ -99,25 +100,25 @@ class Session:
                 f"{turn.forgotten} oldest exchanges" if turn.forgotten > 1 else "oldest exchange"
             )
             remark(f"The context is full, so the model forgets the {oldest}.")
-        written: list[Piece] = []
+        written: list[TokenOutput] = []
         times: list[float] = []
         try:
-            with _deferred_interrupt() as is_interrupted:
-                for piece in pieces(self._engine, turn.stream, is_interrupted):
+            with _deferred_interrupt() as is_interrupted, turn.reply_filter.showing(show) as write:
+                for output in run_request(self._engine, turn.request, is_interrupted):
                     if not written:  # It belongs to the template, which writes it again.
-                        piece = replace(piece, text=piece.text.removeprefix(" "))
-                    written.append(piece)
+                        output = replace(output, text=output.text.removeprefix(" "))
+                    written.append(output)
                     times.append(time.perf_counter() - start)
-                    show(piece.text)
+                    write(output.text)
         except KeyboardInterrupt:
-            turn.stream.track = None  # It may have come halfway through the layers.
+            pass  # A second Ctrl-C, which ends only the reply.
         finally:
-            reply = "".join(piece.text for piece in written)
+            reply = "".join(output.text for output in written)
             self._conversation.record(turn, reply if written else None)
             show("\n")
         self._sum_up(turn, written, times)
 
-    def _sum_up(self, turn: Turn, written: list[Piece], times: list[float]) -> None:
+    def _sum_up(self, turn: ChatTurn, written: list[TokenOutput], times: list[float]) -> None:
         reply = written[-1].reply if written else None
         if reply is None:
             remark("Stopped." if written else "Stopped. The message was not sent.")
@@ -129,13 +130,13 @@ class Session:
             raise KeyboardInterrupt
 
 
-def _statistics(turn: Turn, times: list[float]) -> str:
-    stream, count = turn.stream, len(times)
+def _statistics(turn: ChatTurn, times: list[float]) -> str:
+    request, count = turn.request, len(times)
     rate = (count - 1) / (times[-1] - times[0]) if count > 1 else 1 / times[0]
     return (
-        f"[{count:,} token{'s' * (count > 1)}, {rate:.1f} tokens/s; "
-        f"read {len(stream.prompt) - stream.reused:,} in {times[0]:.2f} s; "
-        f"context {len(stream.prompt) + count:,} of {stream.context:,}]"
+        f"[{counted(count, 'token')}, {rate:.1f} tokens/s; "
+        f"read {len(request.prompt) - request.reused:,} in {times[0]:.2f} s; "
+        f"context {len(request.prompt) + count:,} of {request.context:,}]"
     )
 
 

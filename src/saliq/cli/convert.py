@@ -8,8 +8,9 @@ import typer
 
 import saliq
 from saliq.cli import options
-from saliq.cli.summaries import show, size_rows
-from saliq.formats.names import Target
+from saliq.cli.starting import open_soon
+from saliq.cli.summaries import loading_rows, show, size_rows
+from saliq.formats.names import FormatName
 
 WeightsOf = Annotated[
     str | None,
@@ -22,10 +23,11 @@ def convert(
         str, typer.Argument(help="A quantized model's folder or Hugging Face name, or a .pt file.")
     ],
     dst: Annotated[str, typer.Argument(help="A new or empty folder, or a .gguf or .pt file.")],
-    format: options.Format = None,
-    target: Annotated[
-        Target, typer.Option(help="The loader to suit, where the two disagree.")
-    ] = "transformers",
+    format: Annotated[
+        FormatName | None,
+        typer.Option(help="What to write.", show_default="awq at 4 bits, else compressed-tensors"),
+    ] = None,
+    target: options.Engine = None,
     model: WeightsOf = None,
     dtype: Annotated[
         Literal["float16", "bfloat16", "float32"] | None,
@@ -38,6 +40,7 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Write the quantized checkpoint SRC to DST in another format, without calibrating again."""
+    open_soon(src, is_quiet=as_json)
     try:
         summary = saliq.convert(
             src,
@@ -60,3 +63,4 @@ def convert(
         [("Result", dst), ("Format", f"{summary['source_format']} to {summary['format']}, {kept}")]
     )
     show([*size_rows(summary["size"]), *(("Note", note) for note in summary["notes"])])
+    show(loading_rows(dst, summary["format"], summary))

@@ -6,6 +6,7 @@ import typer
 
 from saliq.cli import replying
 from saliq.cli.options import Device, TrustRemoteCode
+from saliq.cli.starting import open_soon
 from saliq.core.errors import SettingsError
 
 _ENDINGS = {
@@ -37,6 +38,8 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt without the chat template.")
     ] = False,
+    draft: replying.Draft = "lookup",
+    kv_cache: replying.KvCache = "auto",
     device: Device = "auto",
     dtype: replying.Dtype = "auto",
     trust_remote_code: TrustRemoteCode = False,
@@ -44,15 +47,18 @@ def generate(
     """Stream a model's reply to a prompt, which may come with images and video."""
     if frames is not None and not video:
         raise SettingsError("--frames needs --video.")
+    open_soon(model)
 
+    from saliq.cli.drafts import DraftChoice
     from saliq.core.devices import resolve_device
-    from saliq.runtime.decoding import Sampling, room_for_reply, stream_reply
+    from saliq.engine.core import max_reply_tokens, stream_reply
+    from saliq.engine.prompt import Prompter
+    from saliq.engine.sampling import SamplingParams
     from saliq.runtime.dtypes import parse_dtype
     from saliq.runtime.loading import SavedModel
-    from saliq.runtime.prompt import Prompter
     from saliq.vision.images import read_image
 
-    sampling = Sampling(
+    sampling = SamplingParams(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, seed=seed
     )
     chosen_dtype, chosen_device = parse_dtype(dtype), resolve_device(device)
@@ -63,12 +69,15 @@ def generate(
     videos = [prompter.read_video(name, frames) for name in video or ()]
     asked = prompter.encode_turn([*images, *videos, prompt], system, raw)
     saved.require_tokens(asked.ids)
-    room_for_reply(saved.config, asked.ids)
+    max_reply_tokens(saved.config, asked.ids)
+    drafts = DraftChoice(draft, saved)
     loaded = saved.load(chosen_dtype, chosen_device)
+    is_fp8, drafter = kv_cache == "fp8", drafts.load(loaded)
     try:
-        reply = stream_reply(
-            loaded, prompter.tokenizer, asked.ids, sampling, replying.show, asked.extras
-        )
+        with asked.reply_filter.showing(replying.show) as show:
+            reply = stream_reply(
+                loaded, prompter.tokenizer, asked.ids, sampling, show, asked.extras, is_fp8, drafter
+            )
     finally:
         replying.show("\n")
     if reply.ended_by in _ENDINGS:

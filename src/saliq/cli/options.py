@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from saliq.core import recipe
-from saliq.formats.names import FormatName
+from saliq.formats.names import FormatName, Target
+from saliq.recipe import fit, scheme_choice, settings
 
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 MaxMemory = Annotated[
@@ -22,6 +22,10 @@ StreamSource = Annotated[
         "--stream-source", help="Fetch a Hub model's shards when they are needed, and drop them."
     ),
 ]
+Revision = Annotated[
+    str | None,
+    typer.Option(help="A Hub model's branch, tag or commit.", show_default="main"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run Python code from the model's folder.")
@@ -29,7 +33,46 @@ TrustRemoteCode = Annotated[
 
 Format = Annotated[
     FormatName | None,
-    typer.Option(help="What to write.", show_default="awq at 4 bits, else compressed-tensors"),
+    typer.Option(help="What to write.", show_default="what vLLM and transformers both load"),
+]
+Engine = Annotated[
+    Target | None,
+    typer.Option(
+        help="The one engine to suit. What it cannot load is refused.", show_default="both"
+    ),
+]
+Symmetric = Annotated[
+    bool | None,
+    typer.Option(
+        "--symmetric/--no-symmetric",
+        help="Store no zero points.",
+        show_default="only where an engine needs that",
+    ),
+]
+Scheme = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[PATTERN=]NAME",
+        help=f"A number format: {', '.join(scheme_choice.NAMES)}. With a pattern as in --skip, "
+        "for those layers alone. Several without a pattern make several results.",
+        show_default="integers",
+    ),
+]
+FitMemory = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SIZE", help="Choose what has the least error in this memory, such as 24GiB."
+    ),
+]
+Context = Annotated[
+    int | None,
+    typer.Option(help="For --fit: tokens in the KV cache.", show_default=str(fit.USUAL_CONTEXT)),
+]
+FitEngine = Annotated[
+    fit.EngineName | None, typer.Option(help="For --fit: what will run it.", show_default="vllm")
+]
+Gpu = Annotated[
+    str | None, typer.Option(help="For --fit: such as 'RTX 4090'.", show_default="any from Turing")
 ]
 Bits = Annotated[int | None, typer.Option(help="Bits in a code: 2, 3, 4 or 8.", show_default="4")]
 TargetBits = Annotated[
@@ -48,7 +91,7 @@ GroupSize = Annotated[
     ),
 ]
 Effort = Annotated[
-    recipe.Effort,
+    settings.EffortName,
     typer.Option(
         help="rtn: plain rounding. awq: the paper's method. standard: the whole recipe. "
         "best: also guided by gradients, in five to ten times as long."

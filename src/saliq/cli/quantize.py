@@ -10,12 +10,12 @@ import typer
 
 import saliq
 from saliq.cli import options
-from saliq.cli.summaries import report_rows, show, size_rows
+from saliq.cli.readahead import start_reading
+from saliq.cli.starting import open_soon
+from saliq.cli.summaries import loading_rows, report_rows, show, size_rows
 from saliq.core.errors import SettingsError
 from saliq.core.names import UNFINISHED_FOLDER
-from saliq.core.readahead import start_reading
-from saliq.core.recipe import Recipe, Vision
-from saliq.formats.names import Target
+from saliq.recipe.settings import KvCache, Recipe, Vision
 
 
 def _template_options(pairs: list[str]) -> dict[str, Any]:
@@ -31,14 +31,35 @@ def _template_options(pairs: list[str]) -> dict[str, Any]:
     return parsed
 
 
+def _show_result(out: str, report: dict[str, Any]) -> None:
+    show([("Result", out), *size_rows(report["size"]), *report_rows(report)])
+    show(loading_rows(out, report["recipe"]["format"], report))
+
+
 def quantize(
     model: Annotated[str, typer.Argument(help="A model's folder or Hugging Face name.")],
     out: Annotated[str, typer.Argument(help="A new or empty folder for the result.")],
+    scheme: options.Scheme = None,
+    fit: options.FitMemory = None,
+    context: options.Context = None,
+    engine: options.FitEngine = None,
+    gpu: options.Gpu = None,
+    fixed_mix: Annotated[
+        bool,
+        typer.Option("--fixed-mix", help="For GGUF, take llama.cpp's types, and measure none."),
+    ] = False,
+    kv_cache: Annotated[
+        KvCache | None,
+        typer.Option(help="Store scales for an FP8 cache, which engines then use."),
+    ] = None,
     bits: options.Bits = None,
     target_bits: options.TargetBits = None,
+    min_bits: Annotated[
+        int | None, typer.Option(help="With --target-bits, the fewest that a layer may get.")
+    ] = None,
     head_bits: options.HeadBits = None,
     group_size: options.GroupSize = None,
-    symmetric: Annotated[bool, typer.Option("--symmetric", help="Store no zero points.")] = False,
+    symmetric: options.Symmetric = None,
     effort: options.Effort = "standard",
     calib: Annotated[
         str | None,
@@ -63,13 +84,12 @@ def quantize(
     skip: options.Skip = None,
     tensor_parallel: options.TensorParallel = Recipe.tensor_parallel,
     format: options.Format = None,
-    target: Annotated[
-        Target, typer.Option(help="The loader to suit, where loaders disagree.")
-    ] = "transformers",
+    target: options.Engine = None,
     vision: Annotated[
         Vision, typer.Option(help="w8a8 stores and runs a VILA model's vision tower as int8.")
     ] = "float",
     rotate: options.Rotate = False,
+    revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: Annotated[
         str, typer.Option(help="auto, cpu, cuda, cuda:N, or all for every GPU.")
@@ -82,9 +102,10 @@ def quantize(
     trust_remote_code: options.TrustRemoteCode = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write MODEL to OUT quantized, by default as 4-bit AWQ. Repeat the command to resume it."""
+    """Write MODEL to OUT quantized, by default to 4 bits. Repeat the command to resume it."""
     distributed = os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ
     is_follower = distributed and os.environ["RANK"] != "0"
+    open_soon(model, is_quiet=is_follower or as_json)
     # A new run begins by reading the whole source; one that resumes does not.
     if not is_follower and not os.path.lexists(Path(out, UNFINISHED_FOLDER)):
         start_reading(Path(model))
@@ -92,6 +113,14 @@ def quantize(
         report = saliq.quantize(
             model,
             out,
+            scheme=scheme,
+            fit=fit,
+            context=context,
+            engine=engine,
+            gpu=gpu,
+            min_bits=min_bits,
+            fixed_mix=fixed_mix,
+            kv_cache=kv_cache,
             bits=bits,
             target_bits=target_bits,
             head_bits=head_bits,
@@ -110,6 +139,7 @@ def quantize(
             target=target,
             vision=vision,
             rotate=rotate,
+            revision=revision,
             adapter=adapter,
             device=device,
             max_memory=max_memory,
@@ -125,7 +155,13 @@ def quantize(
         raise typer.Exit(130) from None
     if is_follower:
         return
+    page = saliq.report(out) if "results" in report else None
     if as_json:
         print(json.dumps(report))
+    elif page:
+        for name, own in report["results"].items():
+            _show_result(str(Path(out, name)), own)
+            print()
+        show([("Comparison", str(page))])
     else:
-        show([("Result", out), *size_rows(report["size"]), *report_rows(report)])
+        _show_result(out, report)

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -21,6 +21,16 @@ TopP = Annotated[
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 MaxContext = Annotated[
     int | None, typer.Option(help="Most tokens in a prompt and its reply. Default: the model's.")
+]
+Draft = Annotated[
+    str,
+    typer.Option(
+        metavar="MODEL",
+        help="What guesses tokens ahead: lookup in the conversation, a small model, or none.",
+    ),
+]
+KvCache = Annotated[
+    Literal["auto", "fp8"], typer.Option(help="fp8 halves the memory of keys and values.")
 ]
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from saliq.cli.options import TrustRemoteCode
+from saliq.cli.starting import open_soon
 from saliq.core.names import PAGE_FILE
 from saliq.core.text import printable
 
@@ -21,6 +22,7 @@ def report(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Write one HTML page on how good a result is, how large, and where it will load."""
+    open_soon(out)
     from saliq import reporting
 
     print(printable(str(reporting.report(out, output, trust_remote_code=trust_remote_code))))

@@ -1,6 +1,5 @@
 """Whole checkpoints: reading any format, rewriting it as another, and checking it."""
 
-from saliq.conversion.api import convert, rewrite
-from saliq.conversion.limits import check_format
+from saliq.conversion.api import convert
 
-__all__ = ["check_format", "convert", "rewrite"]
+__all__ = ["convert"]

@@ -5,25 +5,50 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from saliq.checkpoint.weight_files import TensorInfo
+from saliq.checkpoint.weights import Weights
+from saliq.conversion.contents import Contents, Tally
+from saliq.conversion.joined_experts import SplitExperts, split_if_joined
 from saliq.conversion.locating import Location, locate
+from saliq.conversion.mlx_tensors import MlxWeights
+from saliq.conversion.modelopt import ModelOptWeights
 from saliq.core.errors import ModelError
-from saliq.core.scheme import PER_CHANNEL, Scheme
-from saliq.core.weight import QuantizedWeight
-from saliq.formats import awq_gemm, gptq
+from saliq.formats import awq_gemm, compressed_layouts, gptq
 from saliq.formats.awq_gemv import Padded
-from saliq.formats.compressed_tensors import SHAPE_PART, ZEROS_PART
-from saliq.formats.entries import LEGACY_FILES, Declared, UnknownFormatError, parse_entry
-from saliq.formats.layout import Layout, Slot
-from saliq.formats.recognition import LAYOUTS, PARTS, TELLING_PARTS, recognise
-from saliq.models.checkpoint import Checkpoint
-from saliq.models.weight_files import TensorInfo
+from saliq.formats.compressed_layouts import SHAPE_PART, layout_for
+from saliq.formats.config_fields import UnknownFormatError
+from saliq.formats.dialects import MODELOPT
+from saliq.formats.format import Declared, Format, Schemes, Sizes
+from saliq.formats.gguf import WHOLE_BLOCKS
+from saliq.formats.group_index import is_in_runs
+from saliq.formats.layout import Layout, Shapes, Slot
+from saliq.formats.quant_config import LEGACY_FILES, parse_entry
+from saliq.formats.registry import (
+    COMPRESSED_TENSORS,
+    FORMATS,
+    GGUF,
+    LAYOUTS,
+    MLX,
+    PARTS,
+    TELLING_PARTS,
+    recognise,
+)
+from saliq.formats.vllm_names import experts_of
+from saliq.schemes import PER_CHANNEL
+from saliq.schemes.affine import Affine
+from saliq.schemes.base import Scheme
+from saliq.schemes.integer import IntegerScheme
+from saliq.schemes.named import name_of
+from saliq.schemes.weight import QuantizedWeight
 
 Parts = dict[str, TensorInfo]
 _PADDED_SAMPLE = 16
+_INDEX_PARTS = (gptq.INDEX_PART, compressed_layouts.INDEX_PART)
 
 
 @dataclass(frozen=True)
@@ -33,14 +58,21 @@ class _Size:
     groups: int
     bits: int
 
+    def fits(self, scheme: Scheme) -> bool:
+        return self.groups * scheme.group_width(self.inputs) == self.inputs
 
-def _packed_parts(checkpoint: Checkpoint) -> dict[str, Parts]:
+
+def _packed_parts(checkpoint: Weights, may_be_weight: bool) -> dict[str, Parts]:
+    """If codes `may_be_weight`, that tensor marks a packed layer too, unless it is a wide float."""
     found: dict[str, Parts] = defaultdict(dict)
     for key, info in checkpoint.tensors.items():
         layer, _, part = key.rpartition(".")
-        if layer and part in PARTS:
+        is_narrow = info.dtype.itemsize == 1 or info.dtype == torch.uint32
+        is_codes = may_be_weight and part == "weight" and is_narrow
+        if layer and (part in PARTS or is_codes):
             found[layer][part] = info
-    return {name: parts for name, parts in found.items() if parts.keys() & TELLING_PARTS}
+    telling = {*TELLING_PARTS, "weight"}
+    return {name: parts for name, parts in found.items() if parts.keys() & telling}
 
 
 def _describe(slot: Slot | TensorInfo) -> str:
@@ -48,51 +80,47 @@ def _describe(slot: Slot | TensorInfo) -> str:
 
 
 def _fits(info: TensorInfo, slot: Slot) -> bool:
-    if slot.dtype.is_floating_point:
+    if slot.dtype.is_floating_point and slot.dtype.itemsize > 1:
         typed = info.dtype.is_floating_point and info.dtype.itemsize > 1
     elif len(slot.shape) == 1:  # Writers differ on the width of `g_idx` and `weight_shape`.
         typed = info.dtype in (torch.int32, torch.int64)
     else:
         typed = info.dtype == slot.dtype
-    return typed and info.shape == slot.shape
+    return typed and (info.shape or (1,)) == slot.shape
 
 
-class PackedCheckpoint:
-    """Opening checks every packed tensor's shape and type. Layers go by their stored names.
+def _layout(format: Format, declared: Declared | None) -> Layout:
+    if declared and declared.format is format and declared.layout:
+        return declared.layout
+    return LAYOUTS[format.name]
 
-    `schemes` has each layer's, and `scheme` is that of most weights. All have one group size.
-    """
+
+class PackedCheckpoint(Contents):
+    """Its layers can be read."""
+
+    is_written = True
 
     def __init__(
-        self, location: Location, checkpoint: Checkpoint, declared: Declared | None
+        self,
+        location: Location,
+        checkpoint: Weights,
+        declared: Declared | None,
+        format: Format,
+        layers: Sizes,
+        schemes: Schemes,
     ) -> None:
-        self.location = location
-        self.folder = location.folder
-        self.checkpoint = checkpoint
-        self._origin = location.file or location.folder
-        self._parts = _packed_parts(checkpoint)
-        self.layout = self._choose_layout(declared)
-        self.format = self.layout.format
-        # A file that was named need not be the one that its folder's configuration is about.
-        is_unrelated = declared and location.file and declared.format != self.format
-        self.declared = None if is_unrelated else declared
-        stated = self._stated_inputs()
-        sizes = {layer: self._size(layer, stated.get(layer)) for layer in self._parts}
-        self.layers = {layer: (size.outputs, size.inputs) for layer, size in sizes.items()}
-        self.schemes = self._schemes(sizes)
-        weights: Counter[Scheme] = Counter()
-        for layer, (outputs, inputs) in self.layers.items():
-            weights[self.schemes[layer]] += outputs * inputs
-        self.scheme = max(weights, key=lambda scheme: (weights[scheme], scheme.bits))
-        for layer in self.layers:
-            self._check_layer(layer)
-        self.packed_keys = {f"{name}.{part}" for name in self._parts for part in self._parts[name]}
-        self.float_keys = [key for key in checkpoint.tensors if key not in self.packed_keys]
+        self.layout = _layout(format, declared)
+        self._parts = _packed_parts(checkpoint, format in (COMPRESSED_TENSORS, MLX))
+        self.packed_keys = {f"{name}.{part}" for name in layers for part in self._parts[name]}
+        floats = [key for key in checkpoint.tensors if key not in self.packed_keys]
+        super().__init__(location, checkpoint, declared, format, layers, schemes, floats)
+        self.has_joined_experts = isinstance(checkpoint, SplitExperts)
 
-    @property
-    def widths(self) -> dict[int, int]:
-        """The number of layers that have each."""
-        return dict(sorted(Counter(scheme.bits for scheme in self.schemes.values()).items()))
+    def layout_of(self, layer: str) -> Layout:
+        return self.layout
+
+    def size(self) -> dict[str, Any]:
+        return Tally.of(self.checkpoint.tensors, self.packed_keys).summary(self.layers)
 
     def parts(self, layer: str) -> Parts:
         return self._parts[layer]
@@ -103,41 +131,20 @@ class PackedCheckpoint:
 
     def decode(self, layer: str, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
         with self._reading(layer, tensors):
-            return self.layout.decode(tensors, self.schemes[layer])
+            return self.layout_of(layer).decode(tensors, self.schemes[layer])
 
     def read_grid(self, layer: str) -> tuple[Tensor, Tensor]:
         """A layer's steps and zero points."""
         tensors = self._stored(layer)
         with self._reading(layer, tensors):
-            return self.layout.decode_grid(tensors, self.schemes[layer])
+            return self.layout_of(layer).decode_grid(tensors, self.schemes[layer])
 
     def read_encoded(self, layer: str) -> dict[str, Tensor]:
         """A layer's tensors as they are stored, once its grid has been checked."""
         tensors = self._stored(layer)
         with self._reading(layer, tensors):
-            self.layout.decode_grid(tensors, self.schemes[layer])
+            self.layout_of(layer).decode_grid(tensors, self.schemes[layer])
         return tensors
-
-    def contradictions(self) -> list[str]:
-        """What the configuration declares, but the tensors do not bear out."""
-        if (declared := self.declared) is None:
-            return []
-        found = []
-        # transformers has one name for all of llm-awq's generations.
-        if declared.format not in (self.format, "llm-awq"):
-            found.append(f"the format {declared.format}, but the tensors are {self.format}")
-        if declared.group_size not in (None, self.scheme.group_size):
-            found.append(
-                f"the group size {declared.group_size}, "
-                f"but the tensors have the group size {self.scheme.group_size}"
-            )
-        for scheme in dict.fromkeys(self.schemes.values()):
-            if (symmetric := declared.widths.get(scheme.bits)) is None:
-                listed = " and ".join(map(str, sorted(declared.widths)))
-                found.append(f"the bit width {listed}, but there are tensors of {scheme.bits} bits")
-            elif self.format == "compressed-tensors" and symmetric != scheme.symmetric:
-                found.append(f"symmetric: {symmetric}, but the tensors say otherwise")
-        return [f"{self.location.entry_file} declares {text}." for text in found]
 
     def _stored(self, layer: str) -> dict[str, Tensor]:
         stored = self.checkpoint.read(f"{layer}.{part}" for part in self._parts[layer])
@@ -145,29 +152,114 @@ class PackedCheckpoint:
 
     @contextmanager
     def _reading(self, layer: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        if not tensors[self.layout.steps_part].isfinite().all():
-            raise ModelError(
-                f"The tensor {layer}.{self.layout.steps_part} holds NaN or infinite values."
-            )
+        steps = self.layout_of(layer).steps_part
+        if tensors[steps].is_floating_point() and not tensors[steps].float().isfinite().all():
+            raise ModelError(f"The tensor {layer}.{steps} holds NaN or infinite values.")
         try:
             yield
         except ValueError as error:
-            raise ModelError(f"{layer} in {self._origin} cannot be read: {error}.") from error
+            origin = self.location.file or self.folder
+            raise ModelError(f"{layer} in {origin} cannot be read: {error}.") from error
 
-    def _choose_layout(self, declared: Declared | None) -> Layout:
+
+class _GgufCheckpoint(PackedCheckpoint):
+    def layout_of(self, layer: str) -> Layout:
+        return WHOLE_BLOCKS
+
+    def size(self) -> dict[str, Any]:
+        assert self.location.gguf is not None
+        return self.location.gguf.size()
+
+
+class _Detection:
+    """Reads a checkpoint's format and schemes off its tensors, and checks every shape and type."""
+
+    def __init__(self, location: Location, checkpoint: Weights, declared: Declared | None) -> None:
+        self.location, self.checkpoint = location, checkpoint
+        self._origin = location.file or location.folder
+        self._parts = _packed_parts(checkpoint, bool(declared and declared.groups))
+        self.format = self._choose_format(declared)
+        # A file that was named need not be the one that its folder's configuration is about.
+        is_unrelated = declared and location.file and declared.format is not self.format
+        self.declared = None if is_unrelated else declared
+        self.layout = _layout(self.format, self.declared)
+
+    def open(self) -> PackedCheckpoint:
+        declared = self.declared
+        if declared and declared.groups and declared.format is self.format:
+            layers, schemes = self._as_declared(declared)
+        else:
+            layers, schemes = self._as_shown()
+        if self._is_reordered(layers, schemes):
+            schemes = {layer: replace(own, is_reordered=True) for layer, own in schemes.items()}
+        return PackedCheckpoint(
+            self.location, self.checkpoint, declared, self.format, layers, schemes
+        )
+
+    def _is_reordered(self, layers: Sizes, schemes: Schemes) -> bool:
+        """By the indexes themselves, since `desc_act` is also set where they are in order."""
+        for layer, (_, inputs) in layers.items():
+            groups = inputs // schemes[layer].group_width(inputs)
+            for key in (f"{layer}.{part}" for part in _INDEX_PARTS if part in self._parts[layer]):
+                if not is_in_runs(self.checkpoint.read([key])[key], groups):
+                    return True
+        return False
+
+    def _as_shown(self) -> tuple[Sizes, Schemes]:
+        stated = self._stated_inputs()
+        sizes = {layer: self._size(layer, stated.get(layer)) for layer in self._parts}
+        layers = {layer: (size.outputs, size.inputs) for layer, size in sizes.items()}
+        schemes = self._schemes(sizes)
+        for layer, size in layers.items():
+            self._check_layer(layer, size, schemes[layer])
+        return layers, schemes
+
+    def _as_declared(self, declared: Declared) -> tuple[Sizes, Schemes]:
+        """Each layer has the first of its possible schemes that its tensors fit."""
+        layers, schemes = {}, {}
+        for layer, possible in self.format.declared_schemes(declared, self._parts).items():
+            faults = []
+            for scheme in possible:
+                try:
+                    layers[layer], schemes[layer] = self._size_in(layer, scheme), scheme
+                    break
+                except ModelError as fault:
+                    faults.append(fault)
+            else:
+                raise faults[0]
+            if isinstance(scheme, Affine):
+                schemes[layer] = replace(scheme, dtype=self._parts[layer]["scales"].dtype)
+        return layers, schemes
+
+    def _size_in(self, layer: str, scheme: Scheme) -> tuple[int, int]:
+        layout = self._own_layout(scheme)
+        outputs, inputs, _ = layout.size(self._shapes(layer, layout), scheme.bits)
+        if inputs % scheme.group_width(inputs):
+            raise UnknownFormatError(
+                f"{layer} in {self._origin} has {inputs} inputs, which do not fill "
+                f"{name_of(scheme)}'s groups of {scheme.group_size}."
+            )
+        self._check_layer(layer, (outputs, inputs), scheme)
+        return outputs, inputs
+
+    def _own_layout(self, scheme: Scheme) -> Layout:
+        return layout_for(scheme) if self.format is COMPRESSED_TENSORS else self.layout
+
+    def _choose_format(self, declared: Declared | None) -> Format:
         """Most layers decide, so that a damaged one is named as such."""
         guesses = (
             recognise({part: Slot(info.shape, info.dtype) for part, info in parts.items()})
             for parts in self._parts.values()
         )
         votes = Counter(layout.format for layout in guesses if layout)
-        if not votes and declared is None:
+        if votes:
+            return FORMATS[votes.most_common(1)[0][0]]
+        if declared is None:
             raise UnknownFormatError(
                 f"The tensors of {next(iter(self._parts))} in {self._origin} "
                 "fit no layout that saliq knows."
             )
-        name = votes.most_common(1)[0][0] if votes or declared is None else declared.format
-        return (declared and name == "gptq" and declared.gptq) or LAYOUTS[name]
+        return declared.format
 
     def _missing(self, layer: str, part: str) -> ModelError:
         return ModelError(f"The tensor {layer}.{part} is missing from {self._origin}.")
@@ -181,17 +273,20 @@ class PackedCheckpoint:
         }
         return {keys[key]: int(shape[1]) for key, shape in self.checkpoint.read(keys).items()}
 
-    def _size(self, layer: str, stated_inputs: int | None) -> _Size:
+    def _shapes(self, layer: str, layout: Layout) -> Shapes:
         parts = self._parts[layer]
-        for part in (self.layout.codes_part, self.layout.steps_part):
+        for part in (layout.codes_part, layout.steps_part):
             if part not in parts:
                 raise self._missing(layer, part)
             if len(parts[part].shape) != 2 or not parts[part].count:
                 raise ModelError(
                     f"The tensor {layer}.{part} in {self._origin} is {_describe(parts[part])}, "
-                    f"but {self.format} calls for a matrix."
+                    f"but {self.format.name} calls for a matrix."
                 )
-        shapes = {part: info.shape for part, info in parts.items()}
+        return {part: info.shape for part, info in parts.items()}
+
+    def _size(self, layer: str, stated_inputs: int | None) -> _Size:
+        shapes = self._shapes(layer, self.layout)
         # A damaged layer is described as one of the declared width.
         declared = next(iter(self.declared.widths if self.declared else ()), awq_gemm.BITS)
         bits = self.layout.bits_of(shapes, stated_inputs) or declared
@@ -213,39 +308,42 @@ class PackedCheckpoint:
         candidates = [*filter(None, [declared]), *(w for w, _ in widths.most_common(1))]
 
         def layers_that_fit(group_size: int) -> int:
-            width = Scheme(group_size=group_size).group_width
-            return sum(size.groups * width(size.inputs) == size.inputs for size in seen)
+            scheme = IntegerScheme(group_size=group_size)
+            return sum(size.fits(scheme) for size in seen)
 
         return max([*candidates, PER_CHANNEL], key=layers_that_fit)
 
     def _schemes(self, sizes: Mapping[str, _Size]) -> dict[str, Scheme]:
-        group_size, by_width = self._group_size(sizes), defaultdict(list)
+        """Layers of a kind are judged together, so that a lost zero point shows as damage."""
+        usual, kinds = self._group_size(sizes), defaultdict(list)
+        possible = self.declared.group_sizes if self.declared else ()
+        mixed_widths = self.declared.mixed_widths if self.declared else ()
         for layer, size in sizes.items():
-            by_width[size.bits].append(layer)
-        of_width = {
-            bits: Scheme(bits, group_size, self._is_symmetric(bits, layers))
-            for bits, layers in by_width.items()
-        }
-        return {layer: of_width[size.bits] for layer, size in sizes.items()}
+            kinds[size.bits, size.bits in mixed_widths and bool(experts_of(layer))].append(layer)
+        schemes: dict[str, Scheme] = {}
+        for (bits, _), layers in kinds.items():
+            scheme = IntegerScheme(bits, usual, self._is_symmetric(bits, layers))
+            others = [replace(scheme, group_size=size) for size in possible]
+            for layer in layers:
+                schemes[layer] = next((own for own in others if sizes[layer].fits(own)), scheme)
+        return {layer: schemes[layer] for layer in sizes}
 
     def _is_symmetric(self, bits: int, layers: list[str]) -> bool:
-        if self.format == "compressed-tensors":
-            return not any(ZEROS_PART in self._parts[layer] for layer in layers)
-        return self.format == "awq-marlin" or bool(self.declared and self.declared.widths.get(bits))
+        shown = self.layout.is_symmetric({part for layer in layers for part in self._parts[layer]})
+        if shown is not None:
+            return shown
+        return bool(self.declared and self.declared.widths.get(bits))
 
-    def _check_layer(self, layer: str) -> None:
-        parts, size, scheme = self._parts[layer], self.layers[layer], self.schemes[layer]
-        slots = self.layout.slots(*size, scheme)
+    def _check_layer(self, layer: str, size: tuple[int, int], scheme: Scheme) -> None:
+        parts = self._parts[layer]
+        has_index = compressed_layouts.INDEX_PART in parts
+        slots = self.layout.slots(*size, replace(scheme, is_reordered=has_index))
         if missing := sorted(slots.keys() - parts.keys() - {gptq.INDEX_PART}):
             raise self._missing(layer, missing[0])
-        if "weight_g_idx" in parts:
-            raise UnknownFormatError(
-                f"The inputs of {layer} in {self._origin} are reordered (actorder), "
-                "which saliq cannot hold."
-            )
-        kind = f"{self.format} with {scheme.bits} bits and the group size {scheme.group_size}"
+        kind = f"{self.format.name} with {scheme.bits} bits and the group size {scheme.group_size}"
+        kind = kind if scheme.is_plain else name_of(scheme)
         wrong = [part for part in slots if part in parts and not _fits(parts[part], slots[part])]
-        codes, steps = self.layout.codes_part, self.layout.steps_part
+        codes, steps = self._own_layout(scheme).codes_part, self.layout.steps_part
         # The size was read off the codes. If all else disagrees, they are the likelier culprit.
         if self.layout.obstacle(*size, scheme) or (len(wrong) > 1 and codes not in wrong):
             raise ModelError(
@@ -264,17 +362,24 @@ class PackedCheckpoint:
 
 def open_located(location: Location, *, strict: bool = True) -> PackedCheckpoint | None:
     """Unless `strict`, the tensors overrule a configuration that contradicts them."""
+    if (gguf := location.gguf) is not None:
+        arguments = location, gguf, None, GGUF, gguf.layers, gguf.schemes
+        return _GgufCheckpoint(*arguments) if gguf.layers else None
     entry, entry_file = location.entry, location.entry_file
     declared = None if entry is None else parse_entry(entry, str(entry_file))
-    checkpoint = location.open_checkpoint()
-    if not _packed_parts(checkpoint):
+    checkpoint = split_if_joined(location.open_checkpoint())
+    if declared and declared.format is MLX:
+        checkpoint = MlxWeights(checkpoint, declared)
+    if declared and declared.dialect is MODELOPT:
+        checkpoint = ModelOptWeights(checkpoint, declared.groups[0][0].inputs is not None)
+    if not _packed_parts(checkpoint, bool(declared and declared.groups)):
         if declared is None or (entry_file and entry_file.name in LEGACY_FILES):
             return None
         raise ModelError(
-            f"{location.folder} claims to be {declared.format}, "
-            f"but holds no `{LAYOUTS[declared.format].codes_part}` tensor."
+            f"{location.folder} claims to be {declared.format.name}, "
+            f"but holds no `{LAYOUTS[declared.format.name].codes_part}` tensor."
         )
-    packed = PackedCheckpoint(location, checkpoint, declared)
+    packed = _Detection(location, checkpoint, declared).open()
     if strict and (contradictions := packed.contradictions()):
         raise ModelError(f"{contradictions[0]} `saliq convert` writes a copy that agrees.")
     return packed

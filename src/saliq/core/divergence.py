@@ -18,6 +18,9 @@ class Comparison:
     loss: float = 0.0
     divergence: float = 0.0
     agreements: int = 0
+    # Of a model without a head, which predicts no tokens: squares of its output, and of the error.
+    energy: float = 0.0
+    error_energy: float = 0.0
 
     def add(self, original: Tensor, quantized: Tensor, targets: Tensor | None = None) -> None:
         """Count logits `[tokens, vocabulary]`. Perplexity needs the `targets` `[tokens]`."""
@@ -35,6 +38,15 @@ class Comparison:
                 self.original_loss -= expected.gather(1, chosen).sum().item()
                 self.loss -= actual.gather(1, chosen).sum().item()
         self.tokens += len(original)
+
+    def add_hidden(self, original: Tensor, quantized: Tensor) -> None:
+        self.energy += original.double().square().sum().item()
+        self.error_energy += (quantized - original).double().square().sum().item()
+
+    @property
+    def hidden_error(self) -> float:
+        """The squared error of the last hidden states, as a share of their own squares."""
+        return self.error_energy / self.energy
 
     def __add__(self, other: "Comparison") -> "Comparison":
         return Comparison(**{name: v + getattr(other, name) for name, v in vars(self).items()})

@@ -1,5 +1,7 @@
 """Recognizing a lack of memory, which libraries report in many ways."""
 
+import errno
+import re
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +14,10 @@ _OUT_OF_MEMORY = (
     "bad_alloc",
     "alloc_failed",
     "start new thread",
+)
+# The last is NumPy's, which gives no error number.
+_OUT_OF_DISK = re.compile(
+    r"no space left|quota exceeded|file too large|\d+ requested and \d+ written", re.IGNORECASE
 )
 
 
@@ -26,5 +32,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(
         isinstance(cause, MemoryError | torch.OutOfMemoryError)
         or any(sign in str(cause).lower() for sign in _OUT_OF_MEMORY)
+        for cause in causes(error)
+    )
+
+
+def is_out_of_disk(error: BaseException) -> bool:
+    return any(
+        getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+        or _OUT_OF_DISK.search(str(cause))
         for cause in causes(error)
     )

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -19,8 +20,10 @@ from saliq.core.errors import first_line
 
 logger = logging.getLogger(__name__)
 
+# On Arm, only -mcpu tells Clang of the processor's dot products.
+_NATIVE = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
 # Neither errno nor traps are used, and both stop loops from being vectorized.
-_FLAGS = ("-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
+_FLAGS = ("-O3", _NATIVE, "-fno-math-errno", "-fno-trapping-math", "-shared", "-fPIC")
 _COMPILE_SECONDS = 120
 
 
@@ -33,10 +36,14 @@ def cache_folder() -> Path:
 def _processor() -> str:
     """Part of the cache key: a home folder may be shared by unlike machines."""
     try:
-        with Path("/proc/cpuinfo").open() as lines:
+        with Path("/proc/cpuinfo").open(encoding="utf-8") as lines:
             return next(line for line in lines if line.startswith(("flags", "Features")))
     except (OSError, StopIteration):
         return platform.node() + platform.processor()
+
+
+def is_amd() -> bool:
+    return bool(re.search(r"\bsse4a\b|AuthenticAMD", _processor()))
 
 
 def _compile_and_load(compiler: list[str], source: Path, library: Path) -> ctypes.CDLL:
@@ -50,7 +57,8 @@ def _compile_and_load(compiler: list[str], source: Path, library: Path) -> ctype
 
 
 def _load(source: Path, defines: tuple[str, ...] = ()) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc") + [f"-D{each}" for each in defines]
+    words = shlex.split(os.environ.get("CC") or "cc", posix=os.name != "nt")  # Paths have `\`.
+    compiler = [word.strip('"') for word in words] + [f"-D{each}" for each in defines]
     key = hashlib.sha256(source.read_bytes() + repr((compiler, _FLAGS, _processor())).encode())
     name = f"{source.stem}-{key.hexdigest()[:16]}.so"
     try:

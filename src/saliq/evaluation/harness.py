@@ -34,7 +34,7 @@ class Harness:
             from lm_eval.tasks import TaskManager
         except ImportError:
             raise SettingsError(
-                f"The task {tasks[0]} needs lm-eval: pip install 'saliq[harness]'."
+                f"The task {tasks[0]} needs lm-eval. In saliq's clone: pip install '.[harness]'."
             ) from None
         self._tasks = list(tasks)
         self._options = {"batch_size": batch_size, "num_fewshot": shots, "limit": limit}

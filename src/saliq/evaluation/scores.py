@@ -25,3 +25,4 @@ class Evaluation(Score):
     dtype: str
     device: str
     streamed: bool
+    bytes: int = 0  # of the scored model's tensors

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from saliq.core.devices import resolve_device
+from saliq.core.devices import explain_out_of_memory, resolve_device
 from saliq.core.errors import ModelError, SettingsError
 from saliq.evaluation.harness import Harness
 from saliq.evaluation.memory import place_for
 from saliq.evaluation.wikitext import Perplexity, perplexity, wikitext_test
-from saliq.runtime.dtypes import native_dtype, parse_dtype
-from saliq.runtime.loading import SavedModel, explain_out_of_memory
+from saliq.runtime.dtypes import default_dtype, parse_dtype
+from saliq.runtime.loading import SavedModel
 
 WIKITEXT = "wikitext"
 
@@ -65,7 +65,7 @@ def run_tasks(
     others = [name for name in names if name != WIKITEXT]
     harness = Harness(others, batch_size, num_fewshot, limit) if others else None
     corpus = wikitext_test(Path(text) if text else None) if WIKITEXT in names else None
-    dtype = dtype or native_dtype(saved.dtype, device)
+    dtype = dtype or default_dtype(saved.dtype, device, saved.root)
     model = saved.load_folder(dtype, place_for(saved, dtype, device))
     with explain_out_of_memory("scoring"):
         return TaskScores(

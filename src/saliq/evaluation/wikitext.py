@@ -1,5 +1,6 @@
 """Perplexity on WikiText-2 (Merity et al., 2016), taken as quantization papers take it."""
 
+import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from saliq import kernels
 from saliq.calibration import read_text
 from saliq.core.errors import CalibrationError, ModelError, first_line
-from saliq.models.folder import context_length
-from saliq.models.logits import logits_in_parts, positions_at_once
+from saliq.evaluation.long_texts import pieces_of, token_runs
+from saliq.hf.config import context_length
+from saliq.hf.logits import logits_in_parts, positions_at_once
 
 REPOSITORY = "Salesforce/wikitext"
 TEST_FILE = "wikitext-2-raw-v1/test-00000-of-00001.parquet"
@@ -43,14 +45,23 @@ def wikitext_test(file: Path | None = None) -> str:
         ) from error
 
 
+def _tokens(tokenizer: PreTrainedTokenizerBase, text: str) -> torch.Tensor:
+    """With the special tokens that the tokenizer puts around any text."""
+    framed = tokenizer("a", return_special_tokens_mask=True)
+    ids, is_added = framed["input_ids"], framed["special_tokens_mask"]
+    opening, closing = ids[: is_added.index(0)], ids[len(ids) - is_added[::-1].index(0) :]
+    runs = itertools.chain([opening], token_runs(tokenizer, pieces_of(text)), [closing])
+    return torch.cat([torch.tensor(run, dtype=torch.long) for run in runs])
+
+
 @torch.inference_mode()
 @kernels.exact()
 def perplexity(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str) -> Perplexity:
-    """Over whole, separate windows of `text`, which is tokenized at once with its start token."""
+    """Over whole, separate windows of `text`, which has one start token, at its start."""
     length = min(WINDOW, context_length(model.config) or WINDOW)
     if length < WINDOW:
         _logger.warning("Windows hold %d tokens, the model's context, and not %d.", length, WINDOW)
-    ids = torch.tensor(tokenizer.encode(text, verbose=False), dtype=torch.long)
+    ids = _tokens(tokenizer, text)
     if (count := len(ids) // length) == 0:
         raise CalibrationError(f"The text has {len(ids)} tokens, too few for a window of {length}.")
     vocabulary = model.config.get_text_config().vocab_size

@@ -43,16 +43,6 @@ def expected_scales(model_type: object, outputs: Mapping[str, int]) -> dict[str,
     }
 
 
-def unit_scales(model_type: object, shard: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Divisors of one for the MLPs in `shard`, whose linears are float or AWQ `gemm`."""
-    outputs = {}
-    for key, tensor in shard.items():
-        layer, _, part = key.rpartition(".")
-        if part in ("weight", "scales") and tensor.ndim == 2:
-            outputs[layer] = tensor.shape[0 if part == "weight" else 1]
-    return {key: ones(count) for key, count in expected_scales(model_type, outputs).items()}
-
-
 def ones(count: int) -> Tensor:
     return torch.ones(count, dtype=torch.float16)
 

@@ -3,14 +3,20 @@
 Both pad each row's groups with zeros, to a length that suits their kernels.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from saliq.core.scheme import Scheme
-from saliq.core.weight import QuantizedWeight
-from saliq.formats import nibbles
+from saliq.formats.awq_gemm import AutoAwq
+from saliq.formats.bitstream import NIBBLES_PER_WORD, pack_nibbles, unpack_nibbles
+from saliq.formats.format import (
+    Rounding,
+)
 from saliq.formats.layout import Layout, Shapes, Slot, Tensors, group_count
+from saliq.schemes.base import Scheme
+from saliq.schemes.weight import QuantizedWeight
 
 _KERNEL_GROUP = 128
 
@@ -30,7 +36,7 @@ class Padded(Layout):
         return int(used[-1]) + 1 if len(used) else 0
 
     def _padded_groups(self, inputs: int, scheme: Scheme) -> int:
-        unit = nibbles.PER_WORD * max(1, _KERNEL_GROUP // scheme.group_width(inputs))
+        unit = NIBBLES_PER_WORD * max(1, _KERNEL_GROUP // scheme.group_width(inputs))
         return -(-group_count(inputs, scheme) // unit) * unit
 
     def _pad(self, grid: Tensor, inputs: int, scheme: Scheme) -> Tensor:
@@ -47,29 +53,29 @@ class Gemv(Padded):
     def slots(self, outputs: int, inputs: int, scheme: Scheme) -> dict[str, Slot]:
         groups = self._padded_groups(inputs, scheme)
         return {
-            "qweight": Slot((outputs, inputs // nibbles.PER_WORD), torch.int32),
-            "qzeros": Slot((outputs, groups // nibbles.PER_WORD), torch.int32),
+            "qweight": Slot((outputs, inputs // NIBBLES_PER_WORD), torch.int32),
+            "qzeros": Slot((outputs, groups // NIBBLES_PER_WORD), torch.int32),
             "scales": Slot((outputs, groups), torch.float16),
         }
 
     def size(self, shapes: Shapes, bits: int = 4) -> tuple[int, int, int]:
         outputs, words = shapes["qweight"]
-        return outputs, words * nibbles.PER_WORD, shapes["scales"][1]
+        return outputs, words * NIBBLES_PER_WORD, shapes["scales"][1]
 
     def encode(self, weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:
         return {
-            "qweight": nibbles.pack(weight.codes),
-            "qzeros": nibbles.pack(self._pad(weight.zeros, weight.in_features, scheme)),
+            "qweight": pack_nibbles(weight.codes),
+            "qzeros": pack_nibbles(self._pad(weight.zeros, weight.in_features, scheme)),
             "scales": self._pad(self.stored_steps(weight.steps), weight.in_features, scheme),
         }
 
     def decode(self, tensors: Tensors, scheme: Scheme) -> QuantizedWeight:
-        codes = nibbles.unpack(tensors["qweight"])
+        codes = unpack_nibbles(tensors["qweight"])
         return QuantizedWeight(codes, *self.decode_grid(tensors, scheme))
 
     def decode_grid(self, tensors: Tensors, scheme: Scheme) -> tuple[Tensor, Tensor]:
-        groups = group_count(tensors["qweight"].shape[1] * nibbles.PER_WORD, scheme)
-        return tensors["scales"][:, :groups], nibbles.unpack(tensors["qzeros"])[:, :groups]
+        groups = group_count(tensors["qweight"].shape[1] * NIBBLES_PER_WORD, scheme)
+        return tensors["scales"][:, :groups], unpack_nibbles(tensors["qzeros"])[:, :groups]
 
 
 class GemvFast(Padded):
@@ -97,14 +103,14 @@ class GemvFast(Padded):
         steps = self._pad(self.stored_steps(weight.steps), inputs, scheme)
         offsets = -(steps.float() * self._pad(weight.zeros, inputs, scheme))
         return {
-            "qweight": nibbles.pack(ordered, torch.int16),
+            "qweight": pack_nibbles(ordered, torch.int16),
             self.zeros_part: offsets.to(steps.dtype).T.contiguous(),
             "scales": steps.T.contiguous(),
         }
 
     def decode(self, tensors: Tensors, scheme: Scheme) -> QuantizedWeight:
         tiles, inputs = tensors["qweight"].shape
-        ordered = nibbles.unpack(tensors["qweight"]).view(tiles, inputs // 64, 4, 2, 8, 4)
+        ordered = unpack_nibbles(tensors["qweight"]).view(tiles, inputs // 64, 4, 2, 8, 4)
         codes = ordered.permute(0, 2, 1, 3, 5, 4).reshape(4 * tiles, inputs)
         return QuantizedWeight(codes, *self.decode_grid(tensors, scheme))
 
@@ -121,7 +127,22 @@ class GemvFast(Padded):
         return steps, whole.to(torch.uint8)
 
 
-class LlmAwq(GemvFast):
-    format = "llm-awq"
-    zeros_part = "scaled_zeros"
-    step_dtypes = (torch.float16, torch.bfloat16)
+class AwqGemv(AutoAwq):
+    name, version, layout = "awq-gemv", "gemv", Gemv()
+    transformers = replace(AutoAwq.transformers, needs_gpu=True)
+
+
+class AwqGemvFast(AutoAwq):
+    name, version, layout = "awq-gemv-fast", "gemv_fast", GemvFast()
+    transformers = AwqGemv.transformers
+
+    def has_offsets(self, scheme: Scheme) -> bool:
+        return True
+
+    def rounding_notes(self, rounding: Rounding) -> list[str]:
+        if not rounding.offset_error:
+            return []
+        return [
+            "Zero points are stored times their steps. saliq recovers them exactly; kernels "
+            f"that use them so are off by up to {rounding.offset_error:.2g} of a step."
+        ]

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from saliq.formats import nibbles
-
 WORD_BITS = 32
+NIBBLES_PER_WORD = 8
 
 
 def words_for(count: int, bits: int) -> int:
@@ -20,10 +19,23 @@ def whole_words(bits: int) -> int:
     return WORD_BITS // math.gcd(WORD_BITS, bits)
 
 
+def pack_nibbles(values: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
+    """Along the last axis of uint8 `values`, which is padded with zeros to fill its last word."""
+    if missing := -values.shape[-1] % (2 * dtype.itemsize):
+        values = pad(values, (0, missing))
+    pairs = values[..., 0::2] | (values[..., 1::2] << 4)
+    return pairs.contiguous().view(-1).view(dtype).view(*values.shape[:-1], -1)
+
+
+def unpack_nibbles(words: Tensor) -> Tensor:
+    pairs = words.reshape(-1).view(torch.uint8)
+    return torch.stack((pairs & 15, pairs >> 4), dim=1).view(*words.shape[:-1], -1)
+
+
 def pack(values: Tensor, bits: int) -> Tensor:
     """Along the last axis of uint8 `values`. The last word is filled with zeros."""
     if bits == 4:
-        return nibbles.pack(values)
+        return pack_nibbles(values)
     count = values.shape[-1]
     # Eight values fill `bits` bytes.
     octets = pad(values, (0, -count % WORD_BITS)).unflatten(-1, (-1, 8))
@@ -39,7 +51,7 @@ def pack(values: Tensor, bits: int) -> Tensor:
 def unpack(words: Tensor, bits: int) -> Tensor:
     """Every value that the words have room for, as uint8."""
     if bits == 4:
-        return nibbles.unpack(words)
+        return unpack_nibbles(words)
     stream = words.reshape(-1).view(torch.uint8).view(*words.shape[:-1], -1)
     packed = pad(stream, (0, -stream.shape[-1] % bits)).unflatten(-1, (-1, bits))
     octets = packed.new_empty(*packed.shape[:-1], 8)

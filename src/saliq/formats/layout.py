@@ -2,15 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from saliq.core.scheme import Scheme
-from saliq.core.weight import QuantizedWeight
 from saliq.formats import bitstream
+from saliq.schemes.base import Scheme
+from saliq.schemes.weight import QuantizedWeight
 
 Shapes = Mapping[str, tuple[int, ...]]
 Tensors = Mapping[str, Tensor]
@@ -27,6 +27,7 @@ class Layout(ABC):
     """A layer's tensors are keyed by the last part of their names, such as `qweight`."""
 
     format: str
+    name: str  # where its format has several
     codes_part = "qweight"
     steps_part = "scales"
     # The types in which steps can be written. Others become the first.
@@ -56,6 +57,10 @@ class Layout(ABC):
     @abstractmethod
     def decode_grid(self, tensors: Tensors, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """Steps and zero points `[out, groups]`, without the cost of unpacking the codes."""
+
+    def is_symmetric(self, parts: Collection[str]) -> bool | None:
+        """Whether a layer with these parts has no zero points, if that shows."""
+        return None
 
     def is_as_encoded(self, parts: Mapping[str, torch.dtype], scheme: Scheme) -> bool:
         """Whether decoding a layer with these parts and encoding it is sure to change nothing."""
@@ -93,4 +98,4 @@ def group_count(inputs: int, scheme: Scheme) -> int:
 
 def middle_zeros(steps: Tensor, scheme: Scheme) -> Tensor:
     """The zero points of a layout that stores none."""
-    return torch.full_like(steps, scheme.middle_code, dtype=torch.uint8)
+    return torch.full_like(steps, 0 if scheme.elements else scheme.middle_code, dtype=torch.uint8)

@@ -1,8 +1,7 @@
 """Products of float activations with packed weights, on CPUs and GPUs."""
 
-from saliq.kernels.grouped import grouped_linear
-from saliq.kernels.operation import kernel_name, linear
-from saliq.kernels.problem import exact
+from saliq.kernels.operation import grouped_linear, kernel_name, linear
+from saliq.kernels.spec import exact
 from saliq.kernels.weight import KernelWeight, WeightStack, join, prepare, stack
 
 __all__ = [

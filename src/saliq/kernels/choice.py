@@ -1,4 +1,4 @@
-"""Which kernel runs for a given problem, and what takes over if it cannot be built."""
+"""Which kernel runs for a given matmul, and what takes over if it cannot be built."""
 
 import functools
 import logging
@@ -7,29 +7,45 @@ from functools import partial
 
 import torch
 
+from saliq.core.devices import warn_of_slow_bfloat16
 from saliq.core.errors import first_line
-from saliq.kernels import amx, cpu, gpu, slabs
-from saliq.kernels.layouts import LANES, RECORD_STEPS
-from saliq.kernels.problem import Candidate, Expand, Kernel, Problem
+from saliq.kernels import bit_widths, dequant_matmul
+from saliq.kernels.cpu import amx
+from saliq.kernels.cpu import matmul as cpu_matmul
+from saliq.kernels.cuda import products, tuning
+from saliq.kernels.cuda.tilings import Tiling
+from saliq.kernels.layouts import CHUNK, INTERLEAVED, PANEL, RECORD_STEPS
+from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec
+from saliq.kernels.weight import prepare
+from saliq.schemes.weight import QuantizedWeight
 
 logger = logging.getLogger(__name__)
 
-PORTABLE = Kernel("portable", partial(slabs.multiply, slabs.expand_portably), slabs.expand_portably)
+PORTABLE = Kernel(
+    "portable",
+    partial(dequant_matmul.multiply, dequant_matmul.expand_portably),
+    dequant_matmul.expand_portably,
+)
 
 # The toolchains that have failed in this process.
 _broken: set[str] = set()
 
-
-def _candidates(problem: Problem) -> Iterator[Candidate]:
-    yield from amx.candidates(problem)
-    if problem.layout not in RECORD_STEPS and problem.device.type == "cpu":
-        yield from cpu.candidates(problem)
-    elif problem.layout != LANES and problem.device.type == "cuda":
-        yield from gpu.candidates(problem)
+# Past these rows, expanding the weight for cuBLAS beats Triton's fused product.
+TRITON_ROWS = 64
+# Up to these, widths without a CUDA kernel are multiplied a row at a time.
+SINGLE_ROWS = 2
 
 
-def _built(problem: Problem) -> Iterator[Kernel]:
-    for toolchain, build in _candidates(problem):
+def _candidates(spec: MatmulSpec) -> Iterator[Candidate]:
+    yield from amx.candidates(spec)
+    if spec.layout not in RECORD_STEPS and spec.device.type == "cpu":
+        yield from cpu_matmul.candidates(spec)
+    elif spec.layout != INTERLEAVED and spec.device.type == "cuda":
+        yield from _gpu_candidates(spec)
+
+
+def _built(spec: MatmulSpec) -> Iterator[Kernel]:
+    for toolchain, build in _candidates(spec):
         if toolchain in _broken:
             continue
         try:
@@ -48,13 +64,55 @@ def _built(problem: Problem) -> Iterator[Kernel]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(problem: Problem) -> Kernel:
-    kernel = next(_built(problem), PORTABLE)
-    logger.debug("%s runs %s", problem, kernel.name)
+def choose(spec: MatmulSpec) -> Kernel:
+    kernel = next(_built(spec), PORTABLE)
+    logger.debug("%s runs %s", spec, kernel.name)
     return kernel
 
 
 @functools.lru_cache(maxsize=256)
-def choose_expand(problem: Problem) -> Expand:
-    """What turns this problem's weight into a dense one."""
-    return next((k.expand for k in _built(problem) if k.expand), slabs.expand_portably)
+def choose_expand(spec: MatmulSpec) -> Expand:
+    """What turns this matmul's weight into a dense one."""
+    return next((k.expand for k in _built(spec) if k.expand), dequant_matmul.expand_portably)
+
+
+def _cuda(spec: MatmulSpec, tiling: Tiling) -> Kernel:
+    return Kernel(f"cuda-{tiling.name}", products.product(spec, tiling), takes_experts=True)
+
+
+@functools.cache
+def _try_triton(device: torch.device, bits: int = 4) -> None:
+    """Triton builds at the first launch, which is too late to choose another kernel."""
+    from saliq.kernels.triton import matmul
+
+    codes = torch.zeros(PANEL, CHUNK, dtype=torch.uint8, device=device)
+    weight = prepare(QuantizedWeight(codes, codes[:, :1].half(), codes[:, :1], bits), device)
+    matmul.expand(weight, torch.float16)
+
+
+def _triton(spec: MatmulSpec) -> Kernel:
+    _try_triton(spec.device, spec.bits)
+    from saliq.kernels.triton import few_rows, matmul
+
+    chip, expand = products.chip_of(spec.device), matmul.expand
+    if spec.bits != 4 and spec.typical_rows <= SINGLE_ROWS:
+        multiply = few_rows.product(spec, *few_rows.tiling(spec))
+        return Kernel("triton-rows", multiply, expand, takes_experts=True)
+    # Triton uses no tensor cores before Ampere.
+    is_slow = chip.capability < (8, 0) or spec.rows > TRITON_ROWS
+    if is_slow and not spec.experts:
+        return Kernel("triton-dequant", partial(dequant_matmul.multiply, expand), expand)
+    multiply = matmul.product(spec, *matmul.tiling(spec, chip.processors))
+    return Kernel("triton", multiply, expand, takes_experts=True)
+
+
+def _gpu_candidates(spec: MatmulSpec) -> Iterator[Candidate]:
+    chip = products.chip_of(spec.device)
+    if spec.dtype == torch.bfloat16 and chip.capability < (8, 0):
+        warn_of_slow_bfloat16(spec.device)
+        return
+    if spec.bits != 4 and spec.group_width % bit_widths.BLOCK:
+        return
+    if spec.bits == 4 and not torch.version.hip and (tiling := tuning.best(spec, chip)):
+        yield Candidate("CUDA", partial(_cuda, spec, tiling))
+    yield Candidate("Triton", partial(_triton, spec))

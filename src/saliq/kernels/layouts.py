@@ -1,7 +1,7 @@
 """The two ways in which 4-bit codes are packed. Both cut the outputs into panels of 64.
 
-`lanes`, for CPUs, keeps neighbouring outputs in neighbouring vector lanes. A panel's four strips of
-16 outputs lie apart, because one core reads four streams faster than it reads one:
+`interleaved`, for CPUs, keeps neighbouring outputs in neighbouring vector lanes. A panel's four
+strips of 16 outputs lie apart, because one core reads four streams faster than it reads one:
 
     words  int32 [panel, strip, in / 8, 16]    eight consecutive inputs, lowest nibble first
     steps        [panel, group, 64]
@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from saliq.core.weight import QuantizedWeight
-from saliq.kernels import pages
+from saliq.kernels.cpu import huge_pages
+from saliq.schemes.weight import QuantizedWeight
 
 PANEL = 64
 STRIP = 16
@@ -28,7 +28,7 @@ CHUNK = 128
 CODE_BYTES = STRIP * CHUNK // 2
 SPAN_BYTES = STRIP * 3
 
-LANES = "lanes"
+INTERLEAVED = "interleaved"
 # Records hide the dtype of their steps, so the layout's name carries it.
 RECORD_STEPS = {"records-float16": torch.float16, "records-bfloat16": torch.bfloat16}
 
@@ -56,20 +56,20 @@ def _split_nibbles(packed: Tensor) -> Tensor:
     return torch.stack((packed & 15, packed >> 4), dim=-1)
 
 
-def pack_lanes(weight: QuantizedWeight) -> tuple[Tensor, ...]:
+def pack_interleaved(weight: QuantizedWeight) -> tuple[Tensor, ...]:
     codes = pad(weight.codes, (0, -weight.in_features % 8))
     words = _join_nibbles(codes.unflatten(1, (-1, 2))).contiguous().view(torch.int32)
-    return in_lanes(words, weight)
+    return interleave(words, weight)
 
 
-def in_lanes(words: Tensor, weight: QuantizedWeight) -> tuple[Tensor, ...]:
+def interleave(words: Tensor, weight: QuantizedWeight) -> tuple[Tensor, ...]:
     """`words` `[out, words]` are the codes of `weight`."""
     strips = _in_panels(words).unflatten(1, (-1, STRIP))
     parts = (strips, _in_panels(weight.steps), _in_panels(weight.zeros))
-    return tuple(pages.concatenate([part.mT]) for part in parts)
+    return tuple(huge_pages.concatenate([part.mT]) for part in parts)
 
 
-def unpack_lanes(tensors: tuple[Tensor, ...], in_features: int) -> QuantizedWeight:
+def unpack_interleaved(tensors: tuple[Tensor, ...], in_features: int) -> QuantizedWeight:
     words, steps, zeros = (tensor.mT.flatten(0, -2) for tensor in tensors)
     codes = _split_nibbles(words.flatten().view(torch.uint8)).view(len(words), -1)
     return QuantizedWeight(codes[:, :in_features], steps, zeros)

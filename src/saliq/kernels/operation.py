@@ -1,14 +1,19 @@
-"""`saliq::linear`, the one operation that autograd, the compiler and CUDA graphs see."""
+"""The operations that autograd, the compiler and CUDA graphs see.
 
+`saliq::linear` is one product. `saliq::grouped_linear` has each expert's rows times its own weight.
+"""
+
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from saliq.kernels import slabs
+from saliq.core.torch_compat import is_observed
+from saliq.kernels import dequant_matmul
 from saliq.kernels.choice import choose, choose_expand
-from saliq.kernels.problem import Problem
-from saliq.kernels.weight import KernelWeight
+from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.weight import KernelWeight, WeightStack
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -21,6 +26,11 @@ _library.define(
     "int in_features, int group_width, bool transposed) -> Tensor"
 )
 
+_library.define(
+    "grouped_linear(Tensor x, Tensor bounds, Tensor[] tensors, str layout, int out_features, "
+    "int in_features, int group_width) -> Tensor"
+)
+
 
 def check_input(x: Tensor, weight: KernelWeight) -> None:
     if x.dtype not in ACTIVATION_DTYPES:
@@ -29,22 +39,6 @@ def check_input(x: Tensor, weight: KernelWeight) -> None:
         raise ValueError(f"The weight takes {weight.in_features} inputs, not {list(x.shape)}.")
     if x.device != weight.tensors[0].device:
         raise ValueError(f"The weight is on {weight.tensors[0].device}, so the input must be too.")
-
-
-def is_observed(tensor: Tensor) -> bool:
-    """Whether autograd, a compiler or a tensor subclass needs to see an operation on `tensor`.
-
-    If none does, the dispatcher is skipped: it takes longer than a small product.
-    """
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in (Tensor, torch.nn.Parameter)
-        or (tensor.requires_grad and torch.is_grad_enabled())
-        or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
 
 
 def linear(x: Tensor, weight: KernelWeight, bias: Tensor | None = None) -> Tensor:
@@ -61,21 +55,23 @@ def linear(x: Tensor, weight: KernelWeight, bias: Tensor | None = None) -> Tenso
 
 def kernel_name(weight: KernelWeight, rows: int, dtype: torch.dtype) -> str:
     """The kernel that `linear` runs for `rows` rows of `dtype`. Builds it if need be."""
-    return choose(Problem.of(weight, max(rows, 1), dtype)).name
+    return choose(MatmulSpec.of(weight, max(rows, 1), dtype)).name
 
 
 def _multiply(x: Tensor, weight: KernelWeight, bias: Tensor | None) -> Tensor:
     rows = x.numel() // weight.in_features
     if rows == 0:
         return x.new_empty(*x.shape[:-1], weight.out_features)
-    return choose(Problem.of(weight, rows, x.dtype)).multiply(x, weight, bias)
+    return choose(MatmulSpec.of(weight, rows, x.dtype)).multiply(x, weight, bias)
 
 
 def _run(x: Tensor, bias: Tensor | None, tensors: list[Tensor], *settings: Any) -> Tensor:
     *description, transposed = settings
     weight = KernelWeight(tuple(tensor.contiguous() for tensor in tensors), *description)
     if transposed:
-        return slabs.multiply_transposed(choose_expand(Problem.of(weight, 1, x.dtype)), x, weight)
+        return dequant_matmul.multiply_transposed(
+            choose_expand(MatmulSpec.of(weight, 1, x.dtype)), x, weight
+        )
     return _multiply(x, weight, bias)
 
 
@@ -102,3 +98,55 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
 _library.impl("linear", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("saliq::linear", _allocate, lib=_library)
 torch.library.register_autograd("saliq::linear", _backward, setup_context=_remember, lib=_library)
+
+
+def grouped_linear(x: Tensor, weights: WeightStack, bounds: Tensor) -> Tensor:
+    """`x[bounds[e] : bounds[e + 1]] @ weights[e].T` for every expert `e`, and zeros in other rows.
+
+    `x` is `[rows, in]`, and `bounds` never falls. A GPU's kernels read `bounds` themselves, so
+    nothing waits for the device unless a gradient is needed.
+    """
+    joined = weights.joined
+    check_input(x, joined)
+    if x.ndim != 2:
+        raise ValueError(f"The input needs shape [rows, in], not {list(x.shape)}.")
+    if bounds.shape != (len(weights) + 1,) or bounds.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"{len(weights)} experts need {len(weights) + 1} integer bounds.")
+    if bounds.device != x.device:
+        raise ValueError(f"The weights are on {x.device}, so the bounds must be too.")
+    if x.requires_grad and torch.is_grad_enabled():
+        return _one_by_one(x, weights, bounds)
+    if not is_observed(x):
+        return _multiply_grouped(x, weights, bounds)
+    return torch.ops.saliq.grouped_linear.default(x, bounds, joined.tensors, *joined.description)
+
+
+def _one_by_one(x: Tensor, weights: WeightStack, bounds: Tensor) -> Tensor:
+    result = x.new_zeros(len(x), weights.joined.out_features)
+    for expert, (start, stop) in enumerate(pairwise(bounds.clamp(0, len(x)).tolist())):
+        if start < stop:
+            result[start:stop] = linear(x[start:stop], weights[expert])
+    return result
+
+
+def _multiply_grouped(x: Tensor, weights: WeightStack, bounds: Tensor) -> Tensor:
+    if len(x):
+        kernel = choose(MatmulSpec.of(weights.joined, len(x), x.dtype, len(weights)))
+        if kernel.takes_experts:
+            return kernel.multiply(x, weights.joined, bounds)
+    return _one_by_one(x, weights, bounds)
+
+
+def _run_grouped(x: Tensor, bounds: Tensor, tensors: list[Tensor], *description: Any) -> Tensor:
+    joined = KernelWeight(tuple(tensor.contiguous() for tensor in tensors), *description)
+    return _multiply_grouped(x.detach(), WeightStack(joined, len(bounds) - 1), bounds)
+
+
+def _allocate_grouped(
+    x: Tensor, bounds: Tensor, tensors: list[Tensor], *description: Any
+) -> Tensor:
+    return x.new_empty(x.shape[0], description[1])
+
+
+_library.impl("grouped_linear", _run_grouped, "CompositeExplicitAutograd")
+torch.library.register_fake("saliq::grouped_linear", _allocate_grouped, lib=_library)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from saliq.core.weight import QuantizedWeight
-from saliq.kernels import layouts, pages, widths
-from saliq.kernels.layouts import LANES, PANEL, RECORD_STEPS
+from saliq.kernels import bit_widths, layouts
+from saliq.kernels.cpu import huge_pages
+from saliq.kernels.layouts import INTERLEAVED, PANEL, RECORD_STEPS
+from saliq.schemes.weight import QuantizedWeight
 
 _RECORD_LAYOUTS = {dtype: name for name, dtype in RECORD_STEPS.items()}
 
@@ -34,14 +35,14 @@ class KernelWeight:
 
     @property
     def bits(self) -> int:
-        return widths.BITS.get(self.layout, 4)
+        return bit_widths.BITS.get(self.layout, 4)
 
     def restore(self) -> QuantizedWeight:
         """The weight that was prepared, exactly."""
-        if self.layout == LANES:
-            padded = layouts.unpack_lanes(self.tensors, self.in_features)
-        elif self.layout in widths.BITS:
-            padded = widths.unpack(self.tensors, self.in_features, self.bits)
+        if self.layout == INTERLEAVED:
+            padded = layouts.unpack_interleaved(self.tensors, self.in_features)
+        elif self.layout in bit_widths.BITS:
+            padded = bit_widths.unpack(self.tensors, self.in_features, self.bits)
         else:
             padded = layouts.unpack_records(
                 self.tensors[0], self.step_dtype, self.in_features, self.group_width
@@ -57,14 +58,14 @@ class KernelWeight:
 
 def prepare(weight: QuantizedWeight, device: torch.device) -> KernelWeight:
     """Pack `weight` on `device`, in the layout that its fastest kernels read."""
-    if weight.bits > 4 and weight.bits not in widths.LAYOUTS:
+    if weight.bits > 4 and weight.bits not in bit_widths.LAYOUTS:
         raise ValueError(f"The kernels hold codes of 8 or at most 4 bits, not {weight.bits}.")
     moved = weight.mapped(lambda tensor: tensor.to(device))
-    if layout := widths.LAYOUTS.get(weight.bits):
-        return KernelWeight(widths.pack(moved), layout, *_shape(moved))
+    if layout := bit_widths.LAYOUTS.get(weight.bits):
+        return KernelWeight(bit_widths.pack(moved), layout, *_shape(moved))
     if moved.codes.is_cuda and moved.steps.dtype in _RECORD_LAYOUTS and moved.group_width % 8 == 0:
         return prepare_records(moved)
-    return KernelWeight(layouts.pack_lanes(moved), LANES, *_shape(moved))
+    return KernelWeight(layouts.pack_interleaved(moved), INTERLEAVED, *_shape(moved))
 
 
 def prepare_records(weight: QuantizedWeight) -> KernelWeight:
@@ -77,7 +78,7 @@ def _shape(weight: QuantizedWeight) -> tuple[int, int, int]:
 
 
 def _concatenated(weights: Sequence[KernelWeight]) -> tuple[Tensor, ...]:
-    return tuple(map(pages.concatenate, zip(*(w.tensors for w in weights), strict=True)))
+    return tuple(map(huge_pages.concatenate, zip(*(w.tensors for w in weights), strict=True)))
 
 
 def join(weights: Sequence[KernelWeight]) -> KernelWeight | None:

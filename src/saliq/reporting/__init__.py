@@ -6,6 +6,7 @@ from pathlib import Path
 from saliq.core.errors import OutputError, SettingsError
 from saliq.core.files import write_atomically
 from saliq.core.names import PAGE_FILE
+from saliq.reporting.comparison import render_comparison, results_in
 from saliq.reporting.page import MARK, render
 
 _MARK_WITHIN = 1024
@@ -39,6 +40,7 @@ def report(
 
     `path` is a folder, a Hugging Face name or a `saliq-report.json`. The page goes to `output`, or
     else to `saliq-report.html` in the folder. Nothing but an earlier such page is ever replaced.
+    A folder with several results gets a page that compares them.
     """
     from saliq.reporting.gathering import gather  # It needs PyTorch, and drawing does not.
 
@@ -50,8 +52,10 @@ def report(
             raise OutputError(
                 f"{page} exists, and saliq did not write it. Choose another --output."
             )
+        results = results_in(Path(path).expanduser())
+        text = render_comparison(results) if results else render(gather(path, trust_remote_code))
         # JSON can hold half of a character.
-        content = render(gather(path, trust_remote_code)).encode(errors="backslashreplace")
+        content = text.encode(errors="backslashreplace")
         page.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(page, lambda partial: partial.write_bytes(content))
     except OSError as error:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from saliq.recipe.efforts import stored_effort
 from saliq.reporting.fields import Field
 
 
@@ -110,7 +111,7 @@ class Account:
 
     @property
     def is_plain_rounding(self) -> bool:
-        return self.recipe.get("effort") == "rtn"
+        return not stored_effort(self.recipe.get("effort")).is_calibrated
 
     def add_layers(self, layers: Field, recipe: Field) -> None:
         self.recipe = _values(recipe)
@@ -127,6 +128,10 @@ class Account:
         if (held_out := report["held_out"])["kl"]:
             self.score = Score.read(held_out)
             self.scores = {kind: Score.read(score) for kind, score in held_out["by_kind"].items()}
+        if hidden := held_out["hidden_states"]:
+            errors = {"all": hidden["error"], **dict(hidden["by_kind"].items())}
+            shares = {kind: f"{error.number():.2%}" for kind, error in errors.items()}
+            self.details["Squared error of the last hidden states"] = shares
         if tokens := report["calibration"]["tokens"]:
             self.calibration_tokens = tokens.count()
         self.size = Size.read(report["size"])
@@ -135,6 +140,9 @@ class Account:
         for name in ("calibration", "vision", "source", "hardware", "versions"):
             if values := _values(report[name]):
                 self.details[name.capitalize()] = values
+        if self.calibration_tokens == 0:
+            self.details["Calibration"] = {"text": "not used"}
+            self.recipe = {k: v for k, v in self.recipe.items() if k not in ("samples", "seq_len")}
 
     def add_conversion(self, record: Field) -> None:
         self.is_converted = True

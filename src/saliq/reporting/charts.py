@@ -40,17 +40,18 @@ class Panels:
 
     panels: list[Panel]
     ticks: dict[float, str]  # by distance from the top
+    compare: bool
     ends: tuple[str, str]  # the first block and the last
     omitted: int
 
 
 @dataclass(frozen=True)
-class _Axis:
+class Axis:
     low: int
     high: int
 
     @classmethod
-    def around(cls, values: Sequence[float]) -> "_Axis":
+    def around(cls, values: Sequence[float]) -> "Axis":
         powers = [math.log10(value) for value in values if value > 0] or [0.0]
         high = math.ceil(max(powers))
         return cls(max(min(math.floor(min(powers)), high - 1), high - _MOST_DECADES), high)
@@ -77,10 +78,12 @@ def panels(
     blocks: Sequence[str],
     measure: Callable[[Layer], Pair],
     spell: Callable[[float, int], str],
+    compare: bool,
 ) -> Panels | None:
     """A panel for each part, in which layers that share a block are averaged.
 
-    `spell` writes a value with so many significant digits.
+    `spell` writes a value with so many significant digits. Unless `compare`, only the second of
+    each pair is drawn.
     """
 
     def mean(layers: list[Layer]) -> Pair:
@@ -92,7 +95,7 @@ def panels(
     place_of, width = {block: i for i, block in enumerate(blocks)}, 100 / len(blocks)
     shown = dict(list(parts.items())[:MOST_PANELS])
     means = {part: {place_of[b]: mean(own) for b, own in by.items()} for part, by in shown.items()}
-    axis = _Axis.around([v for pairs in means.values() for pair in pairs.values() for v in pair])
+    axis = Axis.around([v for pairs in means.values() for pair in pairs.values() for v in pair])
 
     def panel(part: str) -> Panel:
         pairs = means[part]
@@ -103,13 +106,11 @@ def panels(
             ]
             for side in (0, 1)
         )
-        ratios = [now / was for was, now in pairs.values() if was]
-        columns = [
-            Column(
-                i * width, width, f"Block {number_of(blocks[i])}: {spell(was, 2)} → {spell(now, 2)}"
-            )
-            for i, (was, now) in pairs.items()
-        ]
+        ratios = [now / was for was, now in pairs.values() if was and compare]
+        columns = []
+        for i, (was, now) in pairs.items():
+            figures = f"{spell(was, 2)} → {spell(now, 2)}" if compare else spell(now, 2)
+            columns.append(Column(i * width, width, f"Block {number_of(blocks[i])}: {figures}"))
         bits = [layers[0].bits for layers in shown[part].values()]
         return Panel(
             part,
@@ -125,7 +126,7 @@ def panels(
         axis.depth(10.0**power): spell(10.0**power, 1) for power in range(axis.low, axis.high + 1)
     }
     ends = number_of(blocks[0]), number_of(blocks[-1])
-    return Panels(list(map(panel, shown)), ticks, ends, len(parts) - len(shown))
+    return Panels(list(map(panel, shown)), ticks, compare, ends, len(parts) - len(shown))
 
 
 def stacks(coverage: Coverage) -> list[tuple[Column, list[Pair]]]:

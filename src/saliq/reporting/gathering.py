@@ -9,18 +9,20 @@ from saliq.conversion.locating import locate
 from saliq.core.errors import ModelError, OutputError
 from saliq.core.files import read_json
 from saliq.core.names import CONFIG_FILE, REPORT_FILE, UNFINISHED_FOLDER
-from saliq.pipeline.inspection import if_quantized
-from saliq.pipeline.journal import Journal
-from saliq.pipeline.output import JOURNAL_FILE
-from saliq.pipeline.report import read_report_file
+from saliq.formats.registry import FORMATS, GGUF
+from saliq.quantization.inspection import if_quantized
+from saliq.quantization.output import JOURNAL_FILE
+from saliq.quantization.report import read_report_file
+from saliq.quantization.resume.journal import Journal
 from saliq.reporting.account import Account, Finding, Size
 from saliq.reporting.fields import Field
 
-_ENGINES = {"vllm": "vLLM"}
-_UNCHECKED = {
-    "gguf": "A GGUF file is for llama.cpp and what is built on it. saliq does not read one back.",
-    "dense": "The weights are plain floats, so they should load wherever the original does.",
-}
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+
+
+def _why_unchecked(account: Account, otherwise: str) -> str:
+    format = FORMATS.get(account.format or "")
+    return format.unchecked_note if format and format.unchecked_note else otherwise
 
 
 def _add_report(account: Account, file: Path) -> None:
@@ -45,7 +47,7 @@ def _add_inspection(account: Account, found: dict[str, Any], root: Path) -> None
     account.architecture = account.architecture or found["model_type"]
     account.format = found["format"] or account.format
     if found["engines"] is None:
-        account.unchecked = _UNCHECKED.get(account.format or "", found["unchecked"])
+        account.unchecked = _why_unchecked(account, found["unchecked"])
         return
     account.size = Size.read(Field(found["size"], str(root), "size"))
     account.widths = {int(bits): layers for bits, layers in found["widths"].items()}
@@ -53,7 +55,11 @@ def _add_inspection(account: Account, found: dict[str, Any], root: Path) -> None
     account.recipe = account.recipe or {n: found[n] for n in ("bits", "group_size", "symmetric")}
     for engine, verdict in found["engines"].items():
         account.engines[_ENGINES.get(engine, engine)] = [
-            Finding(f["problem"], f["fix"] and _without_parent(root, f["fix"]), f["fatal"])
+            Finding(
+                _without_parent(root, f["problem"]),
+                f["fix"] and _without_parent(root, f["fix"]),
+                f["fatal"],
+            )
             for f in verdict["findings"]
         ]
 
@@ -81,7 +87,7 @@ def gather(path: str | os.PathLike[str], trust_remote_code: bool) -> Account:
         account = Account(name, unchecked="Only the report was given. Its folder can be checked.")
         _add_report(account, given)
         return account
-    if given.is_file():
+    if given.is_file() and given.suffix.lower() != GGUF.suffix:
         raise ModelError(f"{given} is a file. Give the model's folder, or its {REPORT_FILE}.")
     account = Account(given.resolve().name if given.exists() else os.fspath(path))
     is_unfinished = given.is_dir() and not (given / CONFIG_FILE).exists()
@@ -103,7 +109,7 @@ def gather(path: str | os.PathLike[str], trust_remote_code: bool) -> Account:
     if found is not None:
         _add_inspection(account, found, location.root)
     elif is_ours:
-        account.unchecked = _UNCHECKED.get(account.format or "", "It holds no packed layers.")
+        account.unchecked = _why_unchecked(account, "It holds no packed layers.")
     else:
         raise ModelError(
             f"{path} holds no packed layers, so there is nothing to report. Give the folder that "

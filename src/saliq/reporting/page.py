@@ -1,7 +1,6 @@
 """Filling the template, which escapes everything that it is given."""
 
 import functools
-import reprlib
 import statistics
 from collections import defaultdict
 from typing import Any
@@ -18,15 +17,18 @@ from saliq.reporting.coverage import CLASSES, FEW_TOKENS, coverage_of
 
 # A page that opens with this may be replaced. The number is the page's own version.
 MARK = '<meta name="generator" content="saliq report '
-_VERSION = 1
+MARK_TAG = f'{MARK}1">'
 _LONGEST_TEXT = 600
 _LISTED = 5
+_DEEPEST_SETTING = 3
 
 
 def _shown(value: Any) -> Any:
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
-    return printable(value[:_LONGEST_TEXT]) + "…" * (len(value) > _LONGEST_TEXT)
+    if len(value) > _LONGEST_TEXT:
+        return printable(value[:_LONGEST_TEXT]) + "…"
+    return printable(value)
 
 
 def _figure(value: float, digits: int = 2) -> str:
@@ -52,15 +54,24 @@ def _amount(count: int) -> str:
     return f"{count:,}"
 
 
-def _setting(value: Any) -> str:
+def _setting(value: Any, depth: int = 0) -> str:
+    """Empty for what was not set."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.4g}"
-    if value in (None, [], {}):
-        return "none"
-    items = value if isinstance(value, list) else [value]
-    return ", ".join(item if isinstance(item, str) else reprlib.repr(item) for item in items)
+    if isinstance(value, list | dict) and depth == _DEEPEST_SETTING:
+        return "…"
+    if isinstance(value, dict):
+        parts = ((key, _setting(part, depth + 1)) for key, part in value.items())
+        return "; ".join(f"{key.replace('_', ' ')}: {text}" for key, text in parts if text)
+    if isinstance(value, list):
+        return ", ".join(filter(None, (_setting(part, depth + 1) for part in value)))
+    return "" if value is None else str(value)
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _loudness(layer: Layer) -> charts.Pair:
@@ -73,7 +84,11 @@ def _errors(account: Account, names: list[str]) -> dict[str, Any]:
     ratios = [layer.ratio for layer in layers if layer.ratio is not None]
     return {
         "chart": charts.panels(
-            blocks.by_part(layers), names, lambda layer: (layer.plain_error, layer.error), _percent
+            blocks.by_part(layers),
+            names,
+            lambda layer: (layer.plain_error, layer.error),
+            _percent,
+            compare=not account.is_plain_rounding,
         ),
         "ratio": statistics.median(ratios) if ratios and not account.is_plain_rounding else None,
         "better": sum(ratio < 1 for ratio in ratios),
@@ -88,9 +103,11 @@ def _outliers(account: Account, names: list[str]) -> dict[str, Any] | None:
     layers = [layer for layer in account.layers if layer.outliers]
     if not layers:
         return None
+    is_scaled = not account.is_plain_rounding
     before, after = map(statistics.median, zip(*map(_loudness, layers), strict=True))
     return {
-        "chart": charts.panels(blocks.by_part(layers), names, _loudness, _times),
+        "chart": charts.panels(blocks.by_part(layers), names, _loudness, _times, compare=is_scaled),
+        "is_scaled": is_scaled,
         "before": before,
         "after": after,
         "unscaled": sum(not layer.is_scaled for layer in layers),
@@ -108,7 +125,7 @@ def _floats_by_reason(account: Account) -> dict[str, list[str]]:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "template"),
         autoescape=True,
@@ -120,19 +137,20 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "amount": _amount,
         "bytes": format_bytes,
+        "counted": _counted,
         "figure": _figure,
         "percent": _percent,
         "setting": _setting,
         "thousands": "{:,.0f}".format,
         "times": _times,
     }
-    return environment.get_template("page.html")
+    return environment.get_template(name)
 
 
 def render(account: Account) -> str:
     coverage, names = coverage_of(account), blocks.block_names(account.layers)
-    return _template().render(
-        mark=Markup(f'{MARK}{_VERSION}">'),
+    return template("page.html").render(
+        mark=Markup(MARK_TAG),
         version=__version__,
         account=account,
         verdict=verdict.judge(account, coverage),

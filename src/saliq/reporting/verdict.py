@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from saliq.recipe.efforts import stored_effort
 from saliq.reporting.account import Account
 from saliq.reporting.coverage import FEW_TOKENS, Coverage
 
@@ -61,6 +62,10 @@ def band_of(kl: float) -> Band:
 
 
 def _concerns(account: Account, coverage: Coverage | None) -> Iterator[str]:
+    is_wanting = account.score is not None and band_of(account.score.kl).tone != "good"
+    advice = stored_effort(account.recipe.get("effort")).advice
+    if advice and (is_wanting or account.is_plain_rounding):
+        yield advice
     for kind, score in account.scores.items():
         overall = account.score.kl if account.score else score.kl
         if score.kl > _LAGGING * overall and band_of(score.kl).tone != "good":

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
+from saliq.checkpoint.config import read_stored_config
+from saliq.checkpoint.hub.resolving import known_folder
 from saliq.core.errors import ModelError, SettingsError
 from saliq.core.names import SCALES_FILE
 from saliq.core.stored_scales import LayerScales, read_rotation_seed, read_scales
-from saliq.formats.entries import ENTRY_KEY, LEGACY_FILES
-from saliq.models.folder import known_folder, read_stored_config
+from saliq.formats.quant_config import ENTRY_KEY, LEGACY_FILES
 
 Base = Literal["original", "quantized"]
 _FOLDER, _STATED = "_saliq_folder", "_saliq_trained_on"
@@ -49,7 +50,7 @@ def load_adapter(model: PreTrainedModel, adapter: Any, *, trained_on: Base, **op
     try:
         from peft import PeftModel
     except ImportError:
-        raise SettingsError("Adapters need the extra: pip install 'saliq[peft]'.") from None
+        raise SettingsError("For adapters, run in saliq's clone: pip install '.[peft]'.") from None
     vars(model)[_STATED] = trained_on
     try:
         return PeftModel.from_pretrained(model, adapter, **options)

@@ -1,8 +1,9 @@
 """From a folder to a model that runs."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,19 +14,23 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from saliq.checkpoint.vila import find_vila
 from saliq.conversion.locating import locate
+from saliq.conversion.mlx_tensors import MlxWeights
+from saliq.conversion.modelopt import ModelOptWeights
 from saliq.conversion.packed import open_located
-from saliq.core.devices import resolve_device
-from saliq.core.errors import ModelError, ResourceError, SettingsError
-from saliq.models.folder import auto_class, read_config, read_tokenizer
-from saliq.models.pretrained import load_pretrained
-from saliq.runtime.declaration import entry_for_saving
-from saliq.runtime.dtypes import native_dtype, parse_dtype, stored_dtype
-from saliq.runtime.fast import speed_up
+from saliq.core.devices import explain_out_of_memory, resolve_device
+from saliq.core.errors import ModelError, SettingsError
+from saliq.engine.generation import speed_up
+from saliq.hf.auto_classes import auto_class
+from saliq.hf.config import read_config
+from saliq.hf.pretrained import load_pretrained
+from saliq.hf.tokenizer import read_tokenizer
+from saliq.runtime.dtypes import default_dtype, parse_dtype, stored_dtype
 from saliq.runtime.offload import Offload
 from saliq.runtime.placement import DeviceMap, Placement
+from saliq.runtime.saved_config import entry_for_saving
 from saliq.runtime.stored import Packing
-from saliq.vision.vila.layout import find_vila
 
 PathLike = str | os.PathLike[str]
 _USUAL_WEIGHTS = ("model.safetensors*", "pytorch_model.bin*")
@@ -40,14 +45,16 @@ def load(
     max_memory: Mapping[int | str, int | str] | None = None,
     offload_folder: PathLike | None = None,
     model: PathLike | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     """Load a quantized checkpoint as a transformers model whose weights stay packed.
 
-    `path` is a folder, a Hugging Face name, or a file of weights that belongs to the folder
-    `model`. `dtype` defaults to the checkpoint's, or to float32 on a CPU that would have to emulate
-    that; `device` to the current GPU, or else the CPU. `device_map`, `max_memory` and
-    `offload_folder` are transformers', and stand instead of `device`.
+    `path` is a folder, a Hugging Face name, a GGUF file, or a file of weights that belongs to the
+    folder `model`. `dtype` defaults to the checkpoint's, or to float32 on a CPU that would have to
+    emulate that; `device` to the current GPU, or else the CPU. `device_map`, `max_memory` and
+    `offload_folder` are transformers', and stand instead of `device`. `revision` is a Hugging
+    Face name's branch, tag or commit.
     """
     place: torch.device | Placement
     if device_map is None and max_memory is None:
@@ -57,7 +64,7 @@ def load(
     else:
         raise SettingsError("Give either device, or device_map and max_memory, but not both.")
     chosen_dtype = parse_dtype(dtype)
-    saved = SavedModel(path, trust_remote_code, model)
+    saved = SavedModel(path, trust_remote_code, model, revision)
     if saved.scheme is None:
         raise ModelError(
             f"{saved.name} is not quantized. Run `saliq quantize` on it, "
@@ -73,15 +80,20 @@ class SavedModel:
     """
 
     def __init__(
-        self, path: PathLike, trust_remote_code: bool = False, model: PathLike | None = None
+        self,
+        path: PathLike,
+        trust_remote_code: bool = False,
+        model: PathLike | None = None,
+        revision: str | None = None,
     ) -> None:
         self.name = os.fspath(path)
-        location = locate(path, model)
+        location = locate(path, model, revision)
         self.root, self.vila = location.root, find_vila(location.root)
         if self.vila and self.vila.llm != location.folder:
             location = (
                 locate(location.file, self.vila.llm) if location.file else locate(self.vila.llm)
             )
+        location = replace(location, with_drafts=False)  # Nothing here would run them.
         self.folder, self.file = location.folder, location.file
         self.config = read_config(self.folder, trust_remote_code)
         self.packed = open_located(location)
@@ -90,7 +102,15 @@ class SavedModel:
         self.dtype = stored_dtype(self.config, self.checkpoint)
         self.trust_remote_code = trust_remote_code
         has_usual_name = any(any(self.folder.glob(pattern)) for pattern in _USUAL_WEIGHTS)
-        self._is_found_by_transformers = has_usual_name and location.file is None
+        self.is_gguf = location.gguf is not None
+        is_renamed = self.is_gguf or isinstance(self.checkpoint, ModelOptWeights | MlxWeights)
+        self._is_found_by_transformers = has_usual_name and location.file is None and not is_renamed
+
+    @property
+    def stored_bytes(self) -> int:
+        if self.packed is not None:
+            return int(self.packed.size()["bytes"])
+        return sum(info.bytes for info in self.checkpoint.tensors.values())
 
     @property
     def vocabulary_size(self) -> int:
@@ -115,7 +135,7 @@ class SavedModel:
         model = self.load_folder(dtype, place)
         if self.vila is None:
             return model
-        from saliq.runtime.vila import with_vision  # Image processors are slow to import.
+        from saliq.vision.vila.model import with_vision  # Image processors are slow to import.
 
         with explain_out_of_memory(f"loading {self.name}"):
             return with_vision(model, self.vila, self.trust_remote_code)
@@ -132,7 +152,7 @@ class SavedModel:
             model = load_pretrained(
                 self.folder,
                 self.config,
-                dtype or native_dtype(self.dtype, main),
+                dtype or default_dtype(self.dtype, main, self.root),
                 self.trust_remote_code,
                 Packing(self.packed, device) if self.packed else None,
                 self._float_tensors(),
@@ -156,13 +176,3 @@ class SavedModel:
         return self.checkpoint.read(
             self.packed.float_keys if self.packed else self.checkpoint.tensors
         )
-
-
-@contextmanager
-def explain_out_of_memory(activity: str) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise ResourceError(
-            f"The GPU ran out of memory while {activity}. Try a 16-bit dtype, or the CPU."
-        ) from error

@@ -4,20 +4,23 @@ accelerate carries activations between devices, and parks an offloaded weight on
 Here such a weight is always a real tensor, in memory or mapping a file.
 """
 
+import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from saliq.core.errors import ResourceError
 from saliq.core.native import cache_folder
-from saliq.runtime.linear import Store
+from saliq.hf.internals import dispatch_hooks
+from saliq.layers.linear import Store
 
 _ALIGNMENT = 256
 
@@ -34,6 +37,13 @@ def _copied(device: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
 _IN_MEMORY = partial(_copied, "cpu")
 
 
+def _mapped(file: IO[bytes], size: int) -> Tensor:
+    # Windows does not open a temporary file twice. Elsewhere, numpy would use up descriptors.
+    if os.name == "nt":
+        return torch.from_numpy(numpy.memmap(file, numpy.uint8, "c", shape=size))
+    return torch.from_file(file.name, shared=False, size=size, dtype=torch.uint8)
+
+
 def _on_disk(folder: Path, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies that map a file with no name, which the system deletes when they are dropped."""
     sizes = (-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
@@ -46,7 +56,7 @@ def _on_disk(folder: Path, tensors: Sequence[Tensor]) -> list[Tensor]:
                 file.write(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
             file.truncate(total)
             file.flush()
-            mapped = torch.from_file(file.name, shared=False, size=total, dtype=torch.uint8)
+            mapped = _mapped(file, total)
     except OSError as error:
         raise ResourceError(
             f"Weights cannot be offloaded to {folder}: {error.strerror}."
@@ -59,8 +69,7 @@ def _on_disk(folder: Path, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def _offloading_hooks(model: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
     for name, module in model.named_modules():
-        outer = getattr(module, "_hf_hook", None)
-        for hook in getattr(outer, "hooks", [outer]):
+        for hook in dispatch_hooks(module):
             if getattr(hook, "offload", False):
                 yield name, module, hook
 

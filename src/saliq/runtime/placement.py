@@ -12,17 +12,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
 from saliq.core.devices import resolve_device
 from saliq.core.errors import ResourceError, SettingsError
-from saliq.models.pretrained import choose_devices
+from saliq.core.host_memory import free_host_memory
+from saliq.hf import internals
+from saliq.hf.pretrained import choose_devices
 from saliq.runtime.offload import Offload, default_folder
 
 DeviceMap = str | int | torch.device | Mapping[str, Any]
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
+_SHARE_OF_FREE = 0.9  # Activations need the rest.
 _logger = logging.getLogger("saliq")
 
 
@@ -51,7 +53,10 @@ class Placement:
             _check_writable(Path(self.offload_folder).expanduser())
         with _scratch_folder(self.offload_folder) as folder:
             targets = {"": "disk"} if self.device_map == "disk" else copy.copy(self.device_map)
-            yield {"device_map": targets, "max_memory": self.limits(), "offload_folder": folder}
+            limits = self.limits()
+            if limits is None and self.device_map in _STRATEGIES:
+                limits = _default_limits()
+            yield {"device_map": targets, "max_memory": limits, "offload_folder": folder}
 
     def limits(self) -> dict[int | str, int] | None:
         if not self.max_memory:
@@ -62,7 +67,15 @@ class Placement:
             _warn_of_absent_gpu(absent[0])
         kept = {key: size for key, size in limits.items() if key not in absent}
         # accelerate takes a device that is not named to have no room at all.
-        return kept if kept.keys() - {"disk"} else {"cpu": psutil.virtual_memory().available}
+        return kept if kept.keys() - {"disk"} else {"cpu": free_host_memory()}
+
+
+def _default_limits() -> dict[int | str, int]:
+    """Left to itself, transformers would take the machine's memory for a container's."""
+    free = internals.free_memory_by_device()
+    if "cpu" in free:
+        free["cpu"] = free_host_memory()
+    return {device: int(size * _SHARE_OF_FREE) for device, size in free.items()}
 
 
 @cache
@@ -113,6 +126,6 @@ def spread(model: PreTrainedModel, placement: Placement) -> None:
         if targets == {"": "disk"}:  # accelerate would write nothing out for this.
             parts = (*model.named_children(), *model.named_parameters(recurse=False))
             targets = {name: "disk" for name, _ in parts}
-        skipped = model._skip_keys_device_placement
+        skipped = internals.arguments_left_in_place(model)
         dispatch_model(model, targets, offload_dir=given["offload_folder"], skip_keys=skipped)
         Offload(model).materialize()

@@ -1,31 +1,45 @@
 """Putting a checkpoint's packed tensors in place of a model's linear layers and experts."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from saliq.conversion.packed import PackedCheckpoint
+from saliq.core import torch_compat
 from saliq.core.errors import ModelError
-from saliq.core.weight import QuantizedWeight
-from saliq.models.experts import DOWN, Experts
-from saliq.models.linears import is_linear, linear_shape
-from saliq.models.pretrained import Edit
-from saliq.models.stored_modules import ExpertPlace, locate_experts, locate_modules
-from saliq.runtime.activations import (
+from saliq.formats import cache_scales
+from saliq.formats.vllm_names import leaf
+from saliq.hf.cache_hooks import caching_attentions
+from saliq.hf.experts import DOWN, Experts
+from saliq.hf.internals import ignore_unexpected_keys
+from saliq.hf.linears import is_linear, linear_shape
+from saliq.hf.pretrained import Edit
+from saliq.hf.stored_modules import ExpertPlace, locate_experts, locate_modules
+from saliq.layers.activations import (
     ScaledActivation,
     fold_activation_scales,
     fold_when_saved_as_float,
 )
+from saliq.layers.blocks import BlockLinear
+from saliq.layers.expanding import ExpandingLinear
+from saliq.layers.experts import PackedExperts
+from saliq.layers.fp8_cache import round_cache, stop_rounding
+from saliq.layers.linear import KernelLinear, PackedLinear, QuantizedLinear, ReorderedLinear, unpack
 from saliq.runtime.adapters import watch_for_adapters
-from saliq.runtime.declaration import Declaration, saved_forms
-from saliq.runtime.experts import PackedExperts
-from saliq.runtime.linear import PackedLinear, unpack
+from saliq.runtime.host_experts import experts_for_host
 from saliq.runtime.offload import Offload
+from saliq.runtime.saved_config import Declaration, is_awkward_as_awq, saved_forms
+from saliq.runtime.saving import check_when_saved
+from saliq.schemes.base import Scheme
+from saliq.schemes.ggml import GgmlScheme
+from saliq.schemes.weight import QuantizedWeight
 
 # An empty layer's one buffer. transformers counts it at the layer's size, and puts it on the
 # device where the layer is to run.
@@ -54,13 +68,16 @@ class Packing(Edit):
             if name is not None and not (activation := model.get_submodule(name)).state_dict():
                 channels = self._source.checkpoint.tensors[f"{stored_name}.scales"].count
                 model.set_submodule(name, ScaledActivation(activation, torch.ones(channels)))
-        parts = "|".join(sorted({part for layer in layers for part in self._source.parts(layer)}))
-        ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, rf"\.({parts})$"}
+        parts = {part for layer in layers for part in self._source.parts(layer)}
+        parts.update(cache_scales.PARTS if self._source.has_fp8_cache else ())
+        if "weight" in parts:  # Other modules' keys end so too.
+            leaves = {leaf(layer) for layer in layers}
+            parts = parts - {"weight"} | {rf"{re.escape(name)}\.weight" for name in leaves}
+        ignore_unexpected_keys(model, rf"\.({'|'.join(sorted(parts))})$")
 
     def reserved_bytes(self, name: str) -> int | None:
-        layer, _, leaf = name.rpartition(".")
-        if leaf != _MARKER or layer not in self._stored_names:
+        layer, _, last = name.rpartition(".")
+        if last != _MARKER or layer not in self._stored_names:
             return None
         return sum(info.bytes for info in self._source.parts(self._stored_names[layer]).values())
 
@@ -70,26 +87,62 @@ class Packing(Edit):
         offload.materialize()
         declaration = Declaration(model.config, self._stored_names)
         forms = saved_forms(model, self._source)
+        last_layers = self._last_layers_for_host(model)
         for name, stored_name in self._stored_names.items():
             layer = model.get_submodule(name)
-            assert isinstance(layer, PackedLinear)
+            assert isinstance(layer, QuantizedLinear)
             device = self._device or layer.get_buffer(_MARKER).device
-            weight = with_narrow_steps(self._source.read(stored_name, device), stored_name)
+            weight = self._source.read(stored_name, device)
+            if isinstance(layer, KernelLinear):
+                weight = with_narrow_steps(weight, stored_name)
             layer.hold(weight, device, offload.store(name))
             layer.saved_as = forms[stored_name]
             layer.on_unpack = partial(declaration.strike, name)
-        model._register_state_dict_hook(fold_when_saved_as_float)
+            if name in last_layers:
+                last_layers[name].keep_in_host()
+        if self._source.has_fp8_cache:
+            self._round_caches(model)
+        torch_compat.add_state_dict_hook(model, fold_when_saved_as_float)
+        if is_awkward_as_awq(model, self._source) or not self._source.scheme.is_plain:
+            check_when_saved(model)
         watch_for_adapters(model, self._source.location.root)
+
+    def _last_layers_for_host(self, model: PreTrainedModel) -> dict[str, Any]:
+        """The modules of experts that the GPU has no room for, by the layer that completes each."""
+        if self._device is None or self._device.type != "cuda":
+            return {}
+        sizes = {name: self.reserved_bytes(f"{name}.{_MARKER}") or 0 for name in self._stored_names}
+        # An expert's layer is named `module.index.projection`.
+        last = {name.rsplit(".", 2)[0]: name for name in self._stored_names}
+        chosen = experts_for_host(model, sizes, self._device)
+        return {last[name]: model.get_submodule(name) for name in chosen}
+
+    def _round_caches(self, model: PreTrainedModel) -> None:
+        source, attentions = self._source, caching_attentions(model)
+        if not attentions:
+            raise ModelError(f"saliq cannot round the cache of {type(model).__name__} to FP8.")
+        parents = {key.rpartition(".")[0] for key in cache_scales.scale_keys(source.float_keys)}
+        stored = {name: own for own, name in locate_modules(model, parents).items()}
+        for name, attention in attentions.items():
+            keys = [f"{stored.get(name, name)}.{part}" for part in cache_scales.PARTS]
+            if missing := [key for key in keys if key not in source.checkpoint.tensors]:
+                raise ModelError(f"The tensor {missing[0]} is missing from {source.folder}.")
+            scales = source.checkpoint.read(keys)
+            for key, scale in scales.items():
+                is_shaped = scale.numel() == 1 or scale.shape[1:] == (1, 1)
+                if not (is_shaped and (scale.float().isfinite() & (scale.float() > 0)).all()):
+                    raise ModelError(f"The tensor {key} is not a positive scale for a cache.")
+            round_cache(attention, [scales[key].clone() for key in keys])
 
     def _empty_layer(
         self, name: str, stored_name: str, size: tuple[int, int], like: Tensor, bias: object = None
-    ) -> PackedLinear:
+    ) -> QuantizedLinear:
         if (stored := tuple(self._source.layers[stored_name])) != size:
             raise ModelError(
                 f"{stored_name} in {self._source.folder} has {stored[1]} inputs and {stored[0]} "
                 f"outputs, but the configuration calls for {size[1]} and {size[0]}."
             )
-        layer = PackedLinear(
+        layer = _layer_for(self._source.schemes[stored_name])(
             size[1], size[0], bias if isinstance(bias, nn.Parameter) else None, like.dtype
         )
         layer.register_buffer(_MARKER, torch.empty(1, device="meta"), persistent=False)
@@ -147,6 +200,14 @@ class Packing(Edit):
             )
 
 
+def _layer_for(scheme: Scheme) -> type[QuantizedLinear]:
+    if isinstance(scheme, GgmlScheme):
+        return BlockLinear
+    if not scheme.is_plain:
+        return ExpandingLinear
+    return ReorderedLinear if scheme.is_reordered else PackedLinear
+
+
 def with_narrow_steps(weight: QuantizedWeight, layer: str) -> QuantizedWeight:
     """Kernels take 16-bit steps. Wider ones were nearly always cast up from 16 bits."""
     steps = weight.steps
@@ -166,8 +227,9 @@ def dequantize(model: PreTrainedModel) -> None:
         if isinstance(module, PackedExperts):
             model.set_submodule(name, module.fused())
     for module in model.modules():
-        if isinstance(module, PackedLinear):
+        if isinstance(module, QuantizedLinear):
             module.on_unpack = None
             unpack(module).requires_grad_()
     fold_activation_scales(model)
+    stop_rounding(model)
     vars(model.config).pop("quantization_config", None)

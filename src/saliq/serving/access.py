@@ -19,7 +19,7 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessControl:
     """Middleware. With a key, all but `open_paths` need it.
 
     Without one, any page in the user's browser could send requests here, from its own origin or
@@ -38,8 +38,10 @@ class Access:
     def _refusal(self, headers: Headers) -> ApiError | None:
         if self.api_key is not None:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(key.strip().encode(), self.api_key.encode())
-            if scheme.lower() == "bearer" and is_right:
+            # Anthropic's clients use a header of their own.
+            keys = (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+            right = self.api_key.encode()
+            if any(secrets.compare_digest(one.strip().encode(), right) for one in keys):
                 return None
             message = "The API key is missing or wrong. Send `Authorization: Bearer KEY`."
             return ApiError(401, message, code="invalid_api_key")

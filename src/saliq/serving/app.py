@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from importlib import resources
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -11,44 +11,50 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from saliq.serving.access import Access
+from saliq.serving import anthropic_api, responses_api, tokenizing
+from saliq.serving.access import AccessControl
 from saliq.serving.errors import ApiError, as_api_error, shortened
-from saliq.serving.exchange import Endpoint, Services
+from saliq.serving.exchange import Endpoint, Services, look_up
 from saliq.serving.replies import ChatAnswer, CompletionAnswer
 from saliq.serving.schemas import ChatRequest, CompletionRequest
-
-_PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/chat.css": ("chat.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+from saliq.serving.static import page_routes
 
 
 def build_app(services: Services, api_key: str | None, is_local: bool) -> ASGIApp:
     facts = _Facts(services)
     endpoints = (
-        Endpoint("/v1/chat/completions", ChatRequest, ChatAnswer, services),
-        Endpoint("/v1/completions", CompletionRequest, CompletionAnswer, services),
+        Endpoint("/v1/chat/completions", ChatRequest.parse, ChatAnswer, services),
+        Endpoint("/v1/completions", CompletionRequest.parse, CompletionAnswer, services),
+        Endpoint(
+            "/v1/responses", responses_api.parse_request, responses_api.ResponsesAnswer, services
+        ),
+        Endpoint(
+            "/v1/messages", anthropic_api.parse_request, anthropic_api.AnthropicAnswer, services
+        ),
     )
+    lookups = (
+        ("POST", "/tokenize", tokenizing.tokenize),
+        ("POST", "/detokenize", tokenizing.detokenize),
+        ("GET", "/tokenizer_info", tokenizing.tokenizer_info),
+        ("POST", "/v1/messages/count_tokens", anthropic_api.count_tokens),
+    )
+    page = page_routes()
     routes = [
         *(Route(endpoint.path, endpoint, methods=["POST"]) for endpoint in endpoints),
+        *(
+            Route(path, partial(look_up, services, find), methods=[method])
+            for method, path, find in lookups
+        ),
         Route("/v1/models", facts.models),
         Route("/v1/models/{name:path}", facts.model),
         Route("/health", facts.health),
         Route("/metrics", facts.metrics),
-        *(Route(path, _page_file(*file), methods=["GET"]) for path, file in _PAGE_FILES.items()),
+        *page,
     ]
     handlers = dict.fromkeys((HTTPException, ApiError, Exception), _failure)
     app = Starlette(routes=routes, exception_handlers=handlers)
-    return Access(app, api_key, is_local, frozenset({"/health", *_PAGE_FILES}))
+    open_paths = frozenset({"/health", *(route.path for route in page)})
+    return AccessControl(app, api_key, is_local, open_paths)
 
 
 class _Facts:
@@ -76,11 +82,6 @@ class _Facts:
     async def metrics(self, _: Request) -> Response:
         text = generate_latest(self._services.metrics.registry)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
-
-
-def _page_file(name: str, media_type: str) -> Response:
-    content = (resources.files("saliq.serving") / "page" / name).read_bytes()
-    return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
 
 async def _failure(request: Request, error: Exception) -> Response:

@@ -28,8 +28,8 @@ class ApiError(SaliqError):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def response(self, body: dict[str, Any] | None = None) -> JSONResponse:
+        return JSONResponse(body or self.body(), self.status, _HEADERS.get(self.status))
 
 
 def as_api_error(error: Exception) -> ApiError:

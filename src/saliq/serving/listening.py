@@ -1,6 +1,7 @@
 """The server's socket, which is opened before the model loads so that a taken port fails early."""
 
 import socket
+import sys
 
 from saliq.core.errors import SettingsError
 
@@ -21,6 +22,12 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a token could wait for the one before to be confirmed.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def drop_stalled_connections(listener: socket.socket, seconds: float) -> None:
+    """Closing a connection waits until all is sent, which is never if the client does not read."""
+    if sys.platform == "linux":
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * seconds))
 
 
 def url_of(listener: socket.socket) -> str:

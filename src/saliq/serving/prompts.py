@@ -1,94 +1,138 @@
-"""From a request's body to the streams that will answer it."""
+"""From a request's body to the engine's requests that will answer it."""
 
-import base64
-import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
-from PIL.Image import Image
+import torch
 
 from saliq.core.errors import SaliqError
-from saliq.runtime.engine import CHARACTERS_A_TOKEN, Stream
-from saliq.runtime.prompt import Prompter
-from saliq.runtime.track import Media
-from saliq.serving import limits
+from saliq.engine.core import CHARACTERS_A_TOKEN
+from saliq.engine.media import has_pictures
+from saliq.engine.prompt import Prompter
+from saliq.engine.request import Request
+from saliq.serving.conversation import Conversations
 from saliq.serving.errors import ApiError, shortened
-from saliq.serving.schemas import ChatRequest, CompletionRequest, Message, Request, TextPart
-from saliq.vision.images import read_image
+from saliq.serving.grammars import AllowedCall, Demands, GrammarConstraint, Grammars
+from saliq.serving.parsing import ReplyForm
+from saliq.serving.schemas import ApiRequest, ChatRequest, CompletionRequest, TextPart
+from saliq.vision.prompts import Prompt
 
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _TOO_LONG = "context_length_exceeded"
 
 
+@dataclass(frozen=True)
+class Job:
+    """`choices` has `n` requests for the first prompt, then `n` for the next.
+
+    `echoes` are the prompts as text, if the request wants them back.
+    """
+
+    request: ApiRequest
+    choices: list[Request]
+    form: ReplyForm
+    echoes: list[str]
+
+    @property
+    def prompts(self) -> list[Request]:
+        return self.choices[:: self.request.n]
+
+    @property
+    def media_bytes(self) -> int:
+        values = [value for one in self.prompts for value in one.media.values()]
+        parts = (part for one in values for part in (one if isinstance(one, list) else [one]))
+        return sum(part.nbytes for part in parts if torch.is_tensor(part))
+
+
 class Prompts:
-    """The model answers to any of `names`. One thread at a time may call `streams`."""
+    """The model answers to any of `names`, and ends a reply with any of `ends`.
+
+    One thread at a time may encode.
+    """
 
     def __init__(
-        self, prompter: Prompter, names: Sequence[str], context: int, vocabulary: int
+        self,
+        prompter: Prompter,
+        names: Sequence[str],
+        context: int,
+        vocabulary: int,
+        ends: Sequence[int],
     ) -> None:
         self.names, self.context, self.sees = names, context, prompter.sees
+        self.tokenizer = prompter.tokenizer
         self._prompter = prompter
         self._vocabulary = vocabulary
+        self._conversations = Conversations(prompter, ends)
+        self._grammars = Grammars(prompter.tokenizer, vocabulary, ends)
 
     def require_name(self, name: str | None) -> None:
         if name is not None and name not in self.names:
             message = f"This server has the model {self.names[0]!r}, not {shortened(name)!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def streams(self, request: Request) -> list[Stream]:
-        """One for each choice: `n` for the first prompt, then `n` for the next."""
+    def job(self, request: ApiRequest) -> Job:
         self.require_name(request.model)
-        self._require_tokens([int(token) for token in request.logit_bias], "logit_bias")
-        param = "messages" if isinstance(request, ChatRequest) else "prompt"
-        try:
-            prompts = self._encode(request)
-        except ApiError:
-            raise
-        except SaliqError as error:
-            raise ApiError(400, str(error), param) from None
-        for ids, _ in prompts:
-            self._require_room(len(ids), request.asked_tokens, param)
-            self._require_tokens(ids, param)
-        return [
-            Stream(ids, request.sampling(choice), self.context, media)
-            for ids, media in prompts
+        self.require_tokens([int(token) for token in request.logit_bias], "logit_bias")
+        self.require_tokens(request.stop_token_ids, "stop_token_ids")
+        if isinstance(request, ChatRequest):
+            param, prompts = "messages", [self.encode_chat(request)]
+            form, echoes = self._conversations.reply_form(request, prompts[0].ids), []
+        else:
+            assert isinstance(request, CompletionRequest)
+            param, prompts = "prompt", [Prompt(self.encode_plain(one)) for one in request.prompt]
+            form = ReplyForm()
+            echoes = [self.as_text(one) for one in request.prompt] if request.echo else []
+        for prompt in prompts:
+            self._require_fit(len(prompt.ids), request.asked_tokens or request.min_tokens, param)
+            self.require_tokens(prompt.ids, param)
+            if request.prompt_logprobs is not None and has_pictures(prompt.extras):
+                raise ApiError(400, "A prompt with images cannot be scored.", "prompt_logprobs")
+        constraint, marks = self._constraint(request, form), self._conversations.marks(form)
+        choices = [
+            Request(
+                prompt.ids,
+                request.sampling(choice),
+                self.context,
+                prompt.extras,
+                constraint=constraint.copy() if constraint else None,
+                marks=marks,
+            )
+            for prompt in prompts
             for choice in range(request.n)
         ]
+        return Job(request, choices, form, echoes)
 
-    def _encode(self, request: Request) -> list[tuple[list[int], Media]]:
-        if isinstance(request, CompletionRequest):
-            return [(self._encode_plain(prompt), {}) for prompt in request.prompt]
-        assert isinstance(request, ChatRequest)
-        parts = [part for message in request.messages for part in message.content]
-        self._require_short([one.text for one in parts if isinstance(one, TextPart)], "messages")
-        options = request.chat_template_kwargs.model_dump(exclude_none=True)
-        for name in options:
-            if name not in str(self._prompter.tokenizer.chat_template):
-                message = f"This model's chat template has no `{name}`."
-                raise ApiError(400, message, f"chat_template_kwargs.{name}")
-        images = _Images(self.sees)
-        turns = [_turn(one, f"messages[{at}]", images) for at, one in enumerate(request.messages)]
-        prompt = self._prompter.encode(turns, **options)
-        return [(prompt.ids, prompt.extras)]
+    def encode_chat(self, request: ChatRequest) -> Prompt:
+        self.require_short(_characters_in(request), "messages")
+        with _blaming("messages"):
+            return self._conversations.encode(request)
 
-    def _encode_plain(self, prompt: str | list[int]) -> list[int]:
+    def encode_plain(self, prompt: str | list[int]) -> list[int]:
         if isinstance(prompt, list):
             return prompt
-        self._require_short([prompt], "prompt")
-        return self._prompter.encode_raw([prompt]).ids
+        self.require_short(len(prompt), "prompt")
+        with _blaming("prompt"):
+            return self._prompter.encode_raw([prompt]).ids
 
-    def _require_tokens(self, tokens: list[int], param: str) -> None:
+    def as_text(self, prompt: str | list[int], param: str = "prompt") -> str:
+        if isinstance(prompt, str):
+            return prompt
+        self.require_tokens(prompt, param)
+        if len(prompt) > self.context:
+            self._require_fit(len(prompt), None, param)
+        return str(self.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))
+
+    def require_tokens(self, tokens: list[int], param: str) -> None:
         if (highest := max(tokens, default=0)) >= self._vocabulary:
             message = f"The model has {self._vocabulary:,} tokens, and no token {highest}."
             raise ApiError(400, message, param)
 
-    def _require_short(self, texts: list[str], param: str) -> None:
-        characters = sum(map(len, texts))
+    def require_short(self, characters: int, param: str) -> None:
         if characters > self.context * CHARACTERS_A_TOKEN:
             message = f"{characters:,} characters do not fit a context of {self.context:,} tokens."
             raise ApiError(400, message, param, _TOO_LONG)
 
-    def _require_room(self, prompt: int, reply: int | None, param: str) -> None:
+    def _require_fit(self, prompt: int, reply: int | None, param: str) -> None:
         if not prompt:
             raise ApiError(400, "The prompt is empty.", param)
         if prompt + (reply or 1) > self.context:
@@ -96,52 +140,49 @@ class Prompts:
             message = f"The context holds {self.context:,} tokens. The prompt has {prompt:,}"
             raise ApiError(400, f"{message}, and {asked}.", param, _TOO_LONG)
 
-
-class _Images:
-    """Decodes one request's images, within the limits on all of them together."""
-
-    def __init__(self, are_welcome: bool) -> None:
-        self._are_welcome = are_welcome
-        self._count = self._pixels = 0
-
-    def read(self, url: str, param: str) -> Image:
-        start = _DATA_URL.match(url)
-        if start is None:
-            message = "Send an image as a base64 `data:` URL. Other URLs and paths are not opened."
-            raise ApiError(400, message, param, "invalid_image_url")
-        if not self._are_welcome:
-            raise ApiError(400, "This model reads only text, not images.", param)
-        self._count += 1
-        if self._count > limits.IMAGES:
-            raise ApiError(400, f"A request may hold at most {limits.IMAGES} images.", param)
-        try:
-            image = read_image(_from_base64(url[start.end() :], param))
-        except SaliqError as error:
-            raise ApiError(400, str(error), param, "invalid_image") from None
-        self._pixels += image.width * image.height
-        if self._pixels > limits.PIXELS:
-            raise ApiError(400, f"The images have over {limits.PIXELS:,} pixels in all.", param)
-        return image
+    def _constraint(self, request: ApiRequest, form: ReplyForm) -> GrammarConstraint | None:
+        demands = _demands(request)
+        if demands is None:
+            return None
+        if request.ignore_eos or request.min_tokens:
+            param = "ignore_eos" if request.ignore_eos else "min_tokens"
+            raise ApiError(400, f"`{param}` cannot prolong a reply that a schema ends.", param)
+        return self._grammars.constraint(form, demands)
 
 
-def _from_base64(text: str, param: str) -> bytes:
-    """Tools wrap lines, drop the padding or use the alphabet for URLs."""
-    letters = "".join(text.split()).rstrip("=")
-    try:
-        return base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True)
-    except ValueError:
-        raise ApiError(400, "The image is not valid base64.", param) from None
-
-
-def _turn(message: Message, param: str, images: _Images) -> dict[str, Any]:
-    parts = [
-        part.text
-        if isinstance(part, TextPart)
-        else images.read(part.image_url.url, f"{param}.content[{at}].image_url.url")
-        for at, part in enumerate(message.content)
+def _demands(request: ApiRequest) -> Demands | None:
+    """`None` if the model may write what it likes."""
+    schema = request.reply_schema
+    if not (isinstance(request, ChatRequest) and request.functions):
+        return None if schema is None else Demands(schema)
+    chosen = request.tool_choice.function
+    must_call = request.tool_choice.type != "auto"
+    is_parallel = request.parallel_tool_calls and chosen is None
+    calls = [
+        AllowedCall(one.name, one.parameters if must_call or one.strict else None, one.strict)
+        for one in request.functions
+        if chosen is None or one.name == chosen.name
     ]
-    texts = [part for part in parts if isinstance(part, str)]
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(texts) if len(texts) == len(parts) else parts,
-    }
+    if schema is None and is_parallel and not (must_call or any(one.is_strict for one in calls)):
+        return None
+    return Demands(schema, calls, must_call, is_parallel)
+
+
+def _characters_in(request: ChatRequest) -> int:
+    count = len(str(request.chat_template_kwargs))
+    count += sum(len(one.model_dump_json()) for one in request.functions)
+    for message in request.messages:
+        count += sum(len(one.text) for one in message.content or () if isinstance(one, TextPart))
+        count += sum(len(call.function.model_dump_json()) for call in message.tool_calls)
+        count += len(message.name or "") + len(message.reasoning_content or message.reasoning or "")
+    return count
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except ApiError:
+        raise
+    except SaliqError as error:
+        raise ApiError(400, str(error), param) from None

@@ -7,13 +7,24 @@ the weight to make up what it can, in the spirit of GPTAQ (Li et al., 2025).
 from torch import Tensor
 
 from saliq.solver import cholesky, stacks
-from saliq.solver.curvature import mean_or_one
 from saliq.solver.statistics import Statistics
 
 # The ridge follows the regression's sampling noise. Inputs explain their own drift far better
 # than they do that of the residual stream.
 _RIDGE, _RIDGE_OF_INPUTS = 1.6, 0.5
 _LEAST_RIDGE = 0.05
+_MOST_DRIFT = 3
+
+
+def without_outliers(drift: Tensor) -> Tensor:
+    """`[tokens, width]`, with no token's longer than a few times the median.
+
+    T5 makes a few tokens of each row a hundred times as large as the rest, and rounding changes
+    which. Their drift would outweigh that of all the others.
+    """
+    lengths = drift.norm(dim=1, keepdim=True)
+    longest = _MOST_DRIFT * lengths.median()
+    return drift * (longest / lengths).where(lengths > longest, 1.0)
 
 
 def corrected(weight: Tensor, statistics: Statistics) -> Tensor:
@@ -25,7 +36,7 @@ def corrected(weight: Tensor, statistics: Statistics) -> Tensor:
     ridge = (factor * scarcity.sqrt() + _RIDGE * scarcity).clamp_(min=_LEAST_RIDGE)
     diagonal = stacks.diagonal(statistics.moments)
     # Without a floor, a nearly dead input would explain noise with an enormous weight.
-    floor = diagonal.sort().values[..., inputs // 2, None] + 1e-6 * mean_or_one(diagonal)
+    floor = diagonal.sort().values[..., inputs // 2, None] + 1e-6 * stacks.mean_or_one(diagonal)
 
     def system(boost: float) -> Tensor:
         matrix = statistics.moments.clone()

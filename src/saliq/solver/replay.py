@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from saliq.core.capture import between_captures, capturing, side_stream
-from saliq.core.weight import QuantizedWeight
+from saliq.schemes.weight import QuantizedWeight
 
 Rounding = Callable[[Tensor], QuantizedWeight]
 

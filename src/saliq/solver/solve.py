@@ -1,29 +1,26 @@
-"""The recipe for one group of linears, at each effort.
+"""Solving one group of linears: correct the drift, choose a channel scale, round.
 
-Once the scale is chosen, outputs are independent but for their guides. So each rank of a team is
+Once the scale is chosen, outputs are independent but for output feedback. So each rank of a job is
 given its share of them, and rounds as many at once as memory allows.
 """
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from saliq.core.recipe import FEEDBACK, SEARCHES, Method
-from saliq.core.scheme import Scheme
-from saliq.core.team import ALONE, Team
-from saliq.core.weight import QuantizedWeight
-from saliq.solver import drift, grid, rounding, scales, stacks, turns
-from saliq.solver.curvature import Curvature
+from saliq.core.world import SINGLE_PROCESS, World
+from saliq.recipe.efforts import Effort
+from saliq.schemes.base import Scheme
+from saliq.schemes.weight import QuantizedWeight
+from saliq.solver import drift, grid, output_feedback, rounding, scales, stacks
+from saliq.solver.hessian import Hessian
+from saliq.solver.output_feedback import Bands
 from saliq.solver.scales import ScaleRules
 from saliq.solver.statistics import Statistics
-from saliq.solver.turns import Bands
 
-# In how many turns guided outputs are rounded, and how often the codes are gone over again.
-TURNS = {"standard": 6, "best": 16}
-_SWEEPS = {"standard": 2, "best": 4}
 _MEASURED_OUTPUTS = 128
 
 
@@ -34,64 +31,63 @@ class Solution:
     quantized: QuantizedWeight
     scale: Tensor
     aim: Tensor
-    bounds: Tensor | None = None  # of a search: where to clamp each group, `[groups, out]`
+    bounds: Tensor | None = None  # the effort's `clipping_bounds`
 
 
-def written_scheme(scheme: Scheme, method: Method) -> Scheme:
-    """Of a search only the scales and the bounds are wanted, whatever its bits."""
-    return replace(scheme, bits=Scheme.bits) if method in SEARCHES else scheme
-
-
-def _curvature(
-    statistics: Statistics, method: Method
-) -> contextlib.AbstractContextManager[Curvature | None]:
-    return Curvature(statistics) if method in FEEDBACK else contextlib.nullcontext()
+def _hessian(
+    statistics: Statistics, effort: Effort
+) -> contextlib.AbstractContextManager[Hessian | None]:
+    return Hessian(statistics) if effort.input_feedback else contextlib.nullcontext()
 
 
 def _best_scale(
     weight: Tensor,
     statistics: Statistics,
-    curvature: Curvature | None,
+    hessian: Hessian | None,
     scheme: Scheme,
+    effort: Effort,
     rules: ScaleRules,
-    team: Team,
+    world: World,
 ) -> Tensor:
-    if curvature is None:
-        best = scales.scale_for_nearest(weight, statistics, scheme, rules, team)
+    scheme = effort.scheme_for_scales(scheme)
+    if hessian is None:
+        best = scales.scale_for_nearest(weight, statistics, scheme, rules, world)
     else:
-        best = scales.scale_for_feedback(weight, curvature.pivots, scheme, rules, team)
-    return rules.realize(team.agreed(best))
+        best = scales.scale_for_feedback(
+            weight, hessian.pivots, statistics.sample, scheme, rules, world
+        )
+    return rules.realize(world.broadcast_tensor(best))
 
 
 def choose_scale(
     weight: Tensor,
     statistics: Statistics,
     scheme: Scheme,
-    method: Method,
+    effort: Effort,
     rules: ScaleRules,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
 ) -> Tensor:
-    with _curvature(statistics, method) as curvature:
-        return _best_scale(stacks.dense_floats(weight), statistics, curvature, scheme, rules, team)
+    with _hessian(statistics, effort) as hessian:
+        return _best_scale(
+            stacks.dense_floats(weight), statistics, hessian, scheme, effort, rules, world
+        )
 
 
 def _round(
     scaled: Tensor,
     scale: Tensor,
     statistics: Statistics,
-    curvature: Curvature | None,
+    hessian: Hessian | None,
     scheme: Scheme,
-    method: Method,
+    effort: Effort,
 ) -> tuple[QuantizedWeight, Tensor | None]:
+    """The weight, and any clipping bounds."""
     scaled = scaled.contiguous()
-    if curvature is not None:
-        return rounding.round_with_feedback(scaled, curvature, scheme, _SWEEPS[method]), None
-    if method == "awq":
+    if hessian is not None:
+        return rounding.round_with_feedback(scaled, hessian, scheme, effort.sweeps), None
+    if effort.clips:
         return rounding.round_clipped(scaled, statistics.moments, scale, scheme), None
-    bounds = None
-    if method in SEARCHES:
-        bounds = rounding.clipping_bounds(scaled, statistics.moments, scale, scheme)
-    scheme = written_scheme(scheme, method)
+    bounds = effort.clipping_bounds(scaled, statistics.moments, scale, scheme)
     return grid.round_to_nearest(scaled, grid.full_range(scaled, scheme), scheme), bounds
 
 
@@ -99,39 +95,51 @@ def solve(
     weight: Tensor,
     statistics: Statistics,
     scheme: Scheme,
-    method: Method,
+    effort: Effort,
     scaling: ScaleRules | Tensor | None,
-    team: Team = ALONE,
+    world: World = SINGLE_PROCESS,
     outputs_at_once: int | None = None,
-    guides: Sequence[Bands] = (),
+    bands: Sequence[Bands] = (),
     own: slice = slice(None),
 ) -> Solution:
     """`scaling` is the rules to choose a scale by, or a scale that is settled, or none at all.
 
-    `weight` may be of any float type. The statistics' drift is used up. `guides` are in the order
+    `weight` may be of any float type. The statistics' drift is used up. `bands` are in the order
     of their outputs. The solution is for the outputs `own`; any others only complete their bands.
     """
-    is_corrected = method in FEEDBACK and statistics.drift is not None
-    aim = drift.corrected(weight, statistics) if is_corrected else stacks.dense_floats(weight)
-    with _curvature(statistics, method) as curvature:
+    if effort.input_feedback and statistics.drift is not None:
+        aim = drift.corrected(weight, statistics)
+    else:
+        aim = stacks.dense_floats(weight)
+    with _hessian(statistics, effort) as hessian:
         if isinstance(scaling, ScaleRules):
             scale = _best_scale(
-                aim[..., own].contiguous(), statistics, curvature, scheme, scaling, team
+                aim[..., own].contiguous(), statistics, hessian, scheme, effort, scaling, world
             )
         else:
             scale = (aim.new_ones(()) if scaling is None else scaling).expand(aim.shape[:-1])
-        if curvature is not None:
-            curvature.rescale(scale)
-        at_once, given = outputs_at_once or aim.shape[-1], (statistics, curvature, scheme, method)
-        if guides:
-            quantized = turns.round_in_turns(
-                aim, scale, guides, TURNS[method], at_once, lambda t: _round(t, scale, *given)[0]
+        if hessian is not None:
+            hessian.rescale(scale)
+
+        def rounded(scaled: Tensor) -> tuple[QuantizedWeight, Tensor | None]:
+            return _round(scaled, scale, statistics, hessian, scheme, effort)
+
+        at_once = outputs_at_once or aim.shape[-1]
+        if bands:
+            quantized = output_feedback.round_in_turns(
+                aim, scale, bands, effort.output_feedback_turns, at_once, lambda t: rounded(t)[0]
             )
             return Solution(quantized.rows(own), scale, aim[..., own])
-        parts = [_round(part * scale[..., None], scale, *given) for part in aim.split(at_once, -1)]
+        parts = [rounded(part * scale[..., None]) for part in aim.split(at_once, -1)]
     bounds = [found for _, found in parts if found is not None]
-    quantized = QuantizedWeight.joined([rounded for rounded, _ in parts])
+    quantized = QuantizedWeight.joined([part for part, _ in parts])
     return Solution(quantized, scale, aim, torch.cat(bounds, -1) if bounds else None)
+
+
+def exchange(weight: QuantizedWeight, world: World) -> None:
+    """Complete a `Scheme.blank` weight, of which each rank has filled its own part."""
+    # All but one of the terms are zero, so bytes can be summed whatever they stand for.
+    world.sum_each(tensor.mT.view(-1).view(torch.uint8) for tensor in weight.tensors)
 
 
 def measured_outputs(outputs: range, share: slice) -> slice:

@@ -16,6 +16,12 @@ def diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(0, -2, -1)
 
 
+def mean_or_one(values: Tensor) -> Tensor:
+    """A typical size, even for a layer whose inputs are all dead."""
+    mean = values.mean(-1, keepdim=True)
+    return torch.where(mean > 1e-30, mean, 1.0)
+
+
 def _each(order: Tensor) -> tuple[Tensor, ...]:
     return (torch.arange(len(order), device=order.device)[:, None],) if order.ndim == 2 else ()
 

@@ -1,5 +1,6 @@
 """All that the solver needs to know about a group's inputs, summed batch by batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,11 +8,14 @@ import torch
 from torch import Tensor
 
 from saliq.core.products import add_product, product
-from saliq.core.team import ALONE, Team
+from saliq.core.world import SINGLE_PROCESS, World
+from saliq.solver.stacks import mean_or_one
 
 # Only the panels on and below the diagonal of XᵀX are computed.
 _PANELS = 6
 _NARROWEST_PANEL = 192
+_INPUTS_PER_IMAGINED_TOKEN = 16
+_SAMPLE, _SAMPLE_OF_A_BATCH = 256, 64
 
 
 @dataclass(frozen=True)
@@ -24,21 +28,38 @@ class Statistics:
     drift: Tensor | None  # XᵀE / tokens `[in, out]`; E is what the outputs lack of the original's
     is_drift_of_inputs: bool = False  # whether E is only the inputs' own drift, through the weight
     emphasis: Tensor | float = 0.0  # what the moments' diagonal owes to tokens that count extra
+    sample: Tensor | None = None  # some rows of X, of this rank's
 
     @property
-    def loudness(self) -> Tensor:
+    def input_rms(self) -> Tensor:
         """Each input's root mean square."""
         return (self.moments.diagonal(0, -2, -1) - self.emphasis).clamp_(min=0).sqrt_()
+
+    def with_shrinkage(self) -> "Statistics":
+        """For a linear that gets few tokens or none. Changes the tensors, and drops the drift.
+
+        A few imagined tokens are added, whose channels are alike and independent. They hardly
+        matter to a busy linear. An idle one is rounded so that its weights change the least.
+        """
+        imagined = -(-len(self.moments) // _INPUTS_PER_IMAGINED_TOKEN)
+        tokens = self.tokens + imagined
+        share = imagined / tokens
+        power = mean_or_one(self.moments.diagonal())
+        self.moments.mul_(1 - share).diagonal().add_(share * power)
+        self.magnitudes.mul_(1 - share).add_(share * (2 / math.pi * power).sqrt())
+        return Statistics(tokens, self.moments, self.magnitudes, None, sample=self.sample)
 
     @classmethod
     def stacked(cls, parts: Sequence["Statistics"]) -> "Statistics":
         drifts = [part.drift for part in parts if part.drift is not None]
+        samples = [part.sample for part in parts if part.sample is not None]
         return cls(
             torch.stack([part.tokens for part in parts]),
             torch.stack([part.moments for part in parts]),
             torch.stack([part.magnitudes for part in parts]),
             torch.stack(drifts) if drifts else None,
             parts[0].is_drift_of_inputs,
+            sample=torch.stack(samples) if samples else None,
         )
 
 
@@ -55,12 +76,14 @@ class Accumulator:
         *,
         with_drift: bool = False,
         joins_stream: bool = False,
+        with_sample: bool = False,
         panels: int = _PANELS,
     ) -> None:
         """`weight` is `[in, out]`. Products are taken in `dtype` and summed in float32."""
         width, outputs = weight.shape
         self._dtype = dtype
         self._tokens = 0
+        self._sample: list[Tensor] | None = [] if with_sample else None
         self._moments = weight.new_zeros(width, width, dtype=torch.float32)
         self._magnitudes, self._emphasis = self._moments.new_zeros(2, width)
         self._of_inputs = sums_input_drift(width, outputs, joins_stream)
@@ -72,11 +95,12 @@ class Accumulator:
 
     def emphasize(self, inputs: Tensor, original: Tensor | None, weight: float) -> None:
         """Count tokens that have been added so many more times, though they are no new samples."""
-        root, before = weight**0.5, self._tokens
+        root, before = weight**0.5, (self._tokens, self._sample)
+        self._sample = None
         squares = self._moments.diagonal().clone()
         self.add(inputs * root, None if original is None else original * root, None)
         self._emphasis += self._moments.diagonal() - squares
-        self._tokens = before
+        self._tokens, self._sample = before
 
     def add(self, inputs: Tensor, original: Tensor | None, stream_drift: Tensor | None) -> None:
         """Count `inputs`, beside those that the `original` model gives the same linears.
@@ -85,6 +109,9 @@ class Accumulator:
         """
         self._tokens += len(inputs)
         self._magnitudes += inputs.abs().sum(0)
+        if self._sample is not None and len(inputs):
+            stride = len(inputs) // _SAMPLE_OF_A_BATCH | 1
+            self._sample.append(inputs[stride // 2 :: stride].to(torch.float32, copy=True))
         cast = inputs.to(self._dtype)
         for start, stop in self._panels:
             add_product(self._moments[start:stop, :stop], cast[:, start:stop].T, cast[:, :stop])
@@ -97,13 +124,13 @@ class Accumulator:
                 lack += stream_drift
         add_product(self._drift, cast.T, lack.to(self._dtype))
 
-    def finish(self, team: Team = ALONE, outputs: slice = slice(None)) -> Statistics:
-        """Over the tokens of the whole `team`, with the drift of these `outputs` alone."""
+    def finish(self, world: World = SINGLE_PROCESS, outputs: slice = slice(None)) -> Statistics:
+        """Over the tokens of the whole `world`, with the drift of these `outputs` alone."""
         moments, magnitudes, drift = self._moments, self._magnitudes, self._drift
         tokens = moments.new_full((), self._tokens)
         lower = [moments[start:stop, :stop] for start, stop in self._panels]
-        small = tokens, magnitudes, self._emphasis
-        team.sum_each([*small, *lower, *([] if drift is None else [drift])])
+        sums = [tokens, magnitudes, self._emphasis, *lower]
+        world.sum_each(sums if drift is None else [*sums, drift])
         count = tokens.clamp(min=1)
         for start, stop in self._panels[1:]:
             moments[:start, start:stop] = moments[start:stop, :start].T
@@ -113,13 +140,27 @@ class Accumulator:
                 drift = _times(drift, self._weight[:, outputs])
             else:
                 drift = drift[:, outputs].contiguous()
-        means = moments.div_(count), magnitudes.div_(count)
-        return Statistics(tokens, *means, drift, self._of_inputs, self._emphasis / count)
+        moments.div_(count)
+        magnitudes.div_(count)
+        emphasis = self._emphasis / count
+        return Statistics(
+            tokens, moments, magnitudes, drift, self._of_inputs, emphasis, self._even_sample()
+        )
+
+    def _even_sample(self) -> Tensor | None:
+        """Always so many rows, so that those of experts can be stacked."""
+        if self._sample is None:
+            return None
+        rows = torch.cat(self._sample or [torch.zeros_like(self._moments[:1])])
+        return rows[torch.arange(_SAMPLE, device=rows.device) * len(rows) // _SAMPLE]
 
 
 def _times(square: Tensor, weight: Tensor) -> Tensor:
     """In float32, without a float32 copy of the whole `weight`."""
     result = square.new_empty(weight.shape)
     for columns, part in zip(*(t.split(len(square), 1) for t in (result, weight)), strict=True):
-        torch.mm(square, part.float(), out=columns)
+        if columns.is_cuda:
+            torch.mm(square, part.float(), out=columns)
+        else:
+            columns.copy_(product(square, part.float()))
     return result

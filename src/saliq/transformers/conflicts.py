@@ -18,8 +18,8 @@ def warn_of_old_distributions() -> None:
     if found := [name for name in _OLD_DISTRIBUTIONS if _is_installed(name)]:
         logging.getLogger("saliq").warning(
             "%s is installed beside saliq, and both provide the package `awq`, so its files may "
-            "be a mix of the two. To fix that: "
-            "pip uninstall -y %s && pip install --force-reinstall --no-deps saliq",
+            "be a mix of the two. To fix that, in saliq's clone: "
+            "pip uninstall -y %s && pip install --force-reinstall --no-deps .",
             " and ".join(found),
             " ".join(found),
         )

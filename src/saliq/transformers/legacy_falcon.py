@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import AutoConfig, FalconConfig, PretrainedConfig
 
-from saliq.models.legacy_falcon import native_falcon
+from saliq.checkpoint.legacy_falcon import native_falcon
 
 
 class _Legacy40B(PretrainedConfig):

@@ -8,21 +8,20 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PretrainedConfig, PreTrainedModel, modeling_utils
-from transformers.quantizers import auto
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers import PretrainedConfig, PreTrainedModel
 
+from saliq.checkpoint.hub.resolving import known_folder
 from saliq.conversion.destination import RECORD_FILE
 from saliq.conversion.locating import locate
 from saliq.conversion.packed import open_located
 from saliq.core.errors import ModelError
-from saliq.core.names import REPORT_FILE
+from saliq.core.names import REPORT_FILE, STOP_KEY
+from saliq.engine.generation import speed_up
 from saliq.formats import awq_gemm
-from saliq.formats.entries import LEGACY_FILES, parse_entry
-from saliq.models.folder import known_folder
-from saliq.models.pretrained import Edit, Editor, stored_quantization
-from saliq.runtime.declaration import entry_for_saving
-from saliq.runtime.fast import speed_up
+from saliq.formats.quant_config import LEGACY_FILES, parse_entry
+from saliq.hf import internals
+from saliq.hf.pretrained import Edit, Editor, stored_quantization
+from saliq.runtime.saved_config import entry_for_saving
 from saliq.runtime.stored import Packing, dequantize
 
 _METHOD = "awq"
@@ -56,7 +55,7 @@ class AwqConfig(transformers.AwqConfig):
         }
 
 
-class _Entry(QuantizationConfigMixin):
+class _Entry(internals.QuantizationConfigMixin):
     def __init__(self, **entry: Any) -> None:
         vars(self).update(entry)
 
@@ -89,9 +88,8 @@ class AwqQuantizer(Editor):
         return model if dtype in (None, model.dtype) else torch.nn.Module.to(model, dtype)
 
     def remove_quantization_config(self, model: PreTrainedModel) -> None:
-        conversions = model._weight_conversions  # They give tensors their published names.
-        super().remove_quantization_config(model)
-        model._weight_conversions = conversions
+        with internals.keeping_weight_conversions(model):
+            super().remove_quantization_config(model)
 
 
 def _reading_legacy_files(find_quantizer: Callable[..., Any]) -> Callable[..., Any]:
@@ -117,14 +115,12 @@ def _is_ours_to_load(config: PretrainedConfig) -> bool:
     if not isinstance(entry, dict) or entry.get("quant_method") != "compressed-tensors":
         return False
     try:
-        declared = parse_entry(entry, "The configuration")
+        parse_entry(entry, "The configuration")
     except ModelError:
         return False
     if importlib.util.find_spec("compressed_tensors") is None:
         return True
-    targets = [group.get("targets") for group in entry["config_groups"].values()]
-    is_plain = declared.widths.keys() == {awq_gemm.BITS} and targets == [["Linear"]]
-    folder = None if is_plain or not config.name_or_path else known_folder(config.name_or_path)
+    folder = known_folder(config.name_or_path) if config.name_or_path else None
     return folder is not None and any((folder / f).is_file() for f in (REPORT_FILE, RECORD_FILE))
 
 
@@ -133,16 +129,15 @@ def _taking_other_widths(find_quantizer: Callable[..., Any]) -> Callable[..., An
     def find(config: PretrainedConfig, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
         if quantization_config is None and _is_ours_to_load(config):
             config.quantization_config = {"quant_method": _OTHER_WIDTHS}
-        return find_quantizer(config, quantization_config, *args, **kwargs)
+        found = find_quantizer(config, quantization_config, *args, **kwargs)
+        if isinstance(found[0], AwqQuantizer):
+            vars(found[1]).pop(STOP_KEY, None)
+        return found
 
     return find
 
 
 def register() -> None:
-    # `register_quantizer` refuses a name that is taken.
-    auto.AUTO_QUANTIZER_MAPPING[_METHOD] = AwqQuantizer
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[_METHOD] = AwqConfig
-    auto.AUTO_QUANTIZER_MAPPING[_OTHER_WIDTHS] = AwqQuantizer
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[_OTHER_WIDTHS] = _Entry
-    find_quantizer = _taking_other_widths(auto.get_hf_quantizer)
-    modeling_utils.get_hf_quantizer = _reading_legacy_files(find_quantizer)
+    internals.replace_quantizer(_METHOD, AwqQuantizer, AwqConfig)
+    internals.replace_quantizer(_OTHER_WIDTHS, AwqQuantizer, _Entry)
+    internals.wrap_quantizer_lookup(lambda find: _reading_legacy_files(_taking_other_widths(find)))

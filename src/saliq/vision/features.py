@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.utils import ModelOutput
 
 from saliq.core.errors import ModelError, first_line
-from saliq.models.skeleton import language_part
+from saliq.core.torch_compat import tree_leaves, tree_map_only
+from saliq.hf.skeleton import language_part
 
 # transformers' name for "the tower and the projector", in every model that has them.
 _METHODS = ("get_image_features", "get_video_features")

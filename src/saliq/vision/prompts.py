@@ -1,7 +1,8 @@
 """A prompt that may hold images and video, and what turns messages into one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -9,15 +10,39 @@ import torch
 from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from saliq.core.errors import SettingsError, first_line
+from saliq.core.torch_compat import tree_map_only
 from saliq.vision.files import MediaFile
 from saliq.vision.videos import DEFAULT_FRAMES, Video, read_video
 
 Part: TypeAlias = str | Image.Image | Video
 # Its "content" is a text or a list of parts. Other keys are the chat template's business.
 Message: TypeAlias = Mapping[str, Any]
+
+
+class ReplyFilter:
+    """Turns a reply as the model wrote it into what the user reads. This one changes nothing."""
+
+    def split(self, text: str) -> tuple[str, str]:
+        """What can be shown now, and an end of `text` that must wait for what follows it."""
+        return text, ""
+
+    @contextmanager
+    def showing(self, show: Callable[[str], object]) -> Iterator[Callable[[str], None]]:
+        """Gives what takes a reply piece by piece, and passes it on to `show`."""
+        waiting = ""
+
+        def take(piece: str) -> None:
+            nonlocal waiting
+            settled, waiting = self.split(waiting + piece)
+            show(settled)
+
+        try:
+            yield take
+        finally:
+            if waiting:
+                show(waiting)
 
 
 @dataclass(frozen=True)
@@ -28,6 +53,7 @@ class Prompt:
     """Pixels and their layout, as further arguments of the model's first call."""
     media_end: int = 0
     """All is text from this position on."""
+    reply_filter: ReplyFilter = field(default_factory=ReplyFilter, compare=False)
 
     def inputs(self, model: Any) -> dict[str, Any]:
         """Arguments for `model` or its `generate`."""

@@ -10,7 +10,7 @@ import xxhash
 from PIL import Image
 from torch import Tensor
 
-from saliq.calibration.chat import FIXED_DATE
+from saliq.calibration.chat import undated
 from saliq.calibration.media import Media
 from saliq.calibration.media_rows import MediaRow
 from saliq.calibration.samples import Illustrated
@@ -73,9 +73,12 @@ class Showing:
         if not (template := self.viewer.chat_template):
             return self.viewer.encode_raw([p for m in messages for p in (*m["content"], "\n")])
         options: dict[str, Any] = {"add_generation_prompt": messages[-1]["role"] != "assistant"}
-        if "strftime_now" in str(template):
-            options["strftime_now"] = FIXED_DATE.strftime
-        return self.viewer.encode(messages, **options | dict(self._template_options))
+        options |= self._template_options
+        named = template if isinstance(template, dict) else {"default": template}
+        chosen = options.get("chat_template", "default")
+        if "strftime_now" in (source := named.get(chosen, chosen)):
+            options["chat_template"] = undated(source)
+        return self.viewer.encode(messages, **options)
 
     def _read(self, part: str | Media) -> Part:
         if isinstance(part, str):

@@ -43,7 +43,7 @@ class Video:
 
 
 @dataclass(frozen=True)
-class _Reel:
+class _Frames:
     length: int
     fps: float
     frames_at: Callable[[Sequence[int]], Iterator[Image.Image]]
@@ -59,38 +59,38 @@ def read_video(source: MediaFile, frames: int = DEFAULT_FRAMES, fps: float = 0) 
     check_frames(frames)
     name = name_of(source, "video")
     if not isinstance(source, bytes) and os.path.isdir(name):  # noqa: PTH112 (never raises)
-        return _sample(_folder_reel(Path(name)), frames, 0)
+        return _sample(_folder_frames(Path(name)), frames, 0)
     with opened(source, "video", MAX_BYTES) as stream, images.explained(name):
         if (picture := images.identify(stream)) is not None:
-            return _sample(_animation_reel(picture, name), frames, fps)
+            return _sample(_animation_frames(picture, name), frames, fps)
         return _sample_file(stream, name, frames, fps)
 
 
-def _sample(reel: _Reel, frames: int, fps: float) -> Video:
+def _sample(video: _Frames, frames: int, fps: float) -> Video:
     if fps:
         seconds = np.arange(frames) / fps
-        indices = [int(index) for index in seconds * reel.fps if index < reel.length]
+        indices = [int(index) for index in seconds * video.fps if index < video.length]
     else:
-        indices = np.linspace(0, reel.length - 1, frames).round().astype(int).tolist()
+        indices = np.linspace(0, video.length - 1, frames).round().astype(int).tolist()
     distinct = sorted(set(indices))
     pixels = min(_FRAME_PIXELS, _VIDEO_PIXELS // len(indices))
-    small = [images.at_most(frame, pixels) for frame in reel.frames_at(distinct)]
+    small = [images.at_most(frame, pixels) for frame in video.frames_at(distinct)]
     # A stream may change its size midway.
     found = {i: frame.resize(small[0].size) for i, frame in zip(distinct, small, strict=True)}
-    return Video([found[index] for index in indices], indices, reel.length, reel.fps)
+    return Video([found[index] for index in indices], indices, video.length, video.fps)
 
 
-def _folder_reel(folder: Path) -> _Reel:
+def _folder_frames(folder: Path) -> _Frames:
     def by_number(path: Path) -> list[str]:
         return [part.zfill(20) for part in re.split(r"(\d+)", path.name)]
 
     paths = sorted((p for p in folder.glob("[!.]*") if kind_of(p.name) == "image"), key=by_number)
     if not paths:
         raise MediaError(f"{folder} is a folder with no pictures to take as frames.")
-    return _Reel(len(paths), _FOLDER_FPS, lambda at: (images.read_image(paths[i]) for i in at))
+    return _Frames(len(paths), _FOLDER_FPS, lambda at: (images.read_image(paths[i]) for i in at))
 
 
-def _animation_reel(picture: Image.Image, name: str) -> _Reel:
+def _animation_frames(picture: Image.Image, name: str) -> _Frames:
     images.check_size(*picture.size, name)
     length = getattr(picture, "n_frames", 1)
     if length * picture.width * picture.height > MAX_ANIMATION_PIXELS:
@@ -103,7 +103,7 @@ def _animation_reel(picture: Image.Image, name: str) -> _Reel:
 
     picture.load()  # WebP tells a frame's duration only then.
     milliseconds = picture.info.get("duration") or _USUAL_FRAME_MILLISECONDS
-    return _Reel(length, 1000 / milliseconds, frames_at)
+    return _Frames(length, 1000 / milliseconds, frames_at)
 
 
 def _sample_file(stream: BinaryIO, name: str, frames: int, fps: float) -> Video:
@@ -111,7 +111,7 @@ def _sample_file(stream: BinaryIO, name: str, frames: int, fps: float) -> Video:
         from saliq.vision.video_files import VideoFile
     except ImportError:
         raise NoDecoder(
-            f"{name} needs a video decoder. Install the extra: pip install 'saliq[video]'."
+            f"{name} needs a video decoder. In saliq's clone: pip install '.[video]'."
         ) from None
     file = VideoFile(stream, name, MAX_FRAMES_STORED)
-    return _sample(_Reel(file.length, file.fps, file.frames_at), frames, fps)
+    return _sample(_Frames(file.length, file.fps, file.frames_at), frames, fps)

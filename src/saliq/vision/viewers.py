@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
+from saliq.checkpoint.vila import find_vila
 from saliq.core.errors import ModelError
-from saliq.models.folder import read_config, read_tokenizer
+from saliq.hf.config import read_config
+from saliq.hf.tokenizer import read_tokenizer
 from saliq.vision.processors import PROCESSOR_FILES, ProcessorViewer, load_processor
 from saliq.vision.prompts import Viewer
-from saliq.vision.vila.layout import find_vila
 from saliq.vision.vila.viewer import VilaViewer
 
 

@@ -1,17 +1,24 @@
 """What stock transformers and vLLM would make of a checkpoint, judged from its headers."""
 
-from saliq.conversion.engines import transformers_rules, vllm_rules
-from saliq.conversion.engines.case import Case, Finding
-from saliq.conversion.outline import Outline
-from saliq.conversion.packed import PackedCheckpoint
+from saliq.conversion.contents import Contents
+from saliq.conversion.engines import rules, transformers_rules, vllm_rules
+from saliq.conversion.engines.rules import EngineCheck, Finding
+from saliq.conversion.layer_map import LayerMap
+
+__all__ = ["Finding", "examine"]
 
 _RULES = {"transformers": transformers_rules.RULES, "vllm": vllm_rules.RULES}
 
 
-def examine(packed: PackedCheckpoint, outline: Outline) -> dict[str, list[Finding]]:
+def examine(packed: Contents, layer_map: LayerMap) -> dict[str, list[Finding]]:
     """The findings for each engine."""
-    cases = {engine: Case(packed, outline, engine) for engine in _RULES}
-    return {
-        engine: [finding for rule in rules for finding in rule(cases[engine])]
-        for engine, rules in _RULES.items()
+    checks = {engine: EngineCheck(packed, layer_map, engine) for engine in _RULES}
+    if dialect := packed.declared.dialect if packed.declared else packed.format.dialect:
+        return {engine: [*rules.in_dialect(checks[engine], dialect)] for engine in _RULES}
+    found = {
+        engine: [finding for rule in own for finding in rule(checks[engine])]
+        for engine, own in _RULES.items()
     }
+    if not any(finding.fatal for finding in found["transformers"]):
+        found["transformers"] += transformers_rules.needless_stop(checks["transformers"])
+    return found

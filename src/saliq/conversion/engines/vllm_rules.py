@@ -1,182 +1,226 @@
-"""vLLM 0.35, as its source reads."""
+"""vLLM. The tests run version 0.32; its loaders are the same, for these rules, up to 0.36."""
 
-import math
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from saliq.conversion.engines.case import Case, Finding, Rule, damage, odd_files, some
+from transformers import PretrainedConfig
+
+from saliq.conversion import joined_experts
+from saliq.conversion.engines import scheme_rules
+from saliq.conversion.engines.rules import EngineCheck, Finding, Rule, damage, odd_files, some
+from saliq.conversion.engines.vllm_splits import SPLIT_BY_INPUT, degrees_note
 from saliq.conversion.tensors import divisor_keys, effective_divisors
-from saliq.core.scheme import PER_CHANNEL, STANDARD_GROUP_SIZES
-from saliq.formats.bitstream import whole_words
-from saliq.formats.names import VLLM_FORMATS
-
-# It runs these as one layer each.
-_FUSED = {
-    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
-    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
-}
-_ROUTERS = ("gate", "router", "shared_expert_gate")
-_SPLIT_BY_INPUT = (
-    *("o_proj", "out_proj", "dense", "c_proj", "wo"),
-    *("down_proj", "dense_4h_to_h", "fc2", "fc_out", "w2"),
+from saliq.core.names import CONFIG_FILE
+from saliq.formats.names import ENGINE_NAMES
+from saliq.formats.registry import COMPRESSED_TENSORS, GPTQ
+from saliq.formats.vllm_names import (
+    EXPERT_TILE,
+    UNPACKABLE_TYPES,
+    as_prefixed,
+    as_run,
+    experts_of,
+    is_in_block,
+    leaf,
+    marlin_misreads,
+    must_be_float,
 )
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
-_IN_BLOCK = re.compile(r"\.\d+\.")
-_DEGREES = (1, 2, 4, 8)
-_EXPERT_TILE = 128
-_GPTQ_LIST = "modules_in_block_to_quantize"
+from saliq.hf.auto_classes import is_encoder_decoder
+from saliq.schemes import PER_CHANNEL, STANDARD_GROUP_SIZES
+from saliq.schemes.named import name_of
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_VOCABULARY_UNIT = 64
 
 
-def _leaf(layer: str) -> str:
-    return layer.rpartition(".")[2]
+def engines_for_float(config: PretrainedConfig | None) -> list[str]:
+    """Those that are known to run such a model unquantized."""
+    is_unknown = (
+        config is not None and is_encoder_decoder(config) and config.model_type != "whisper"
+    )
+    return [engine for engine in ENGINE_NAMES if not (is_unknown and engine == "vllm")]
 
 
-def _as_run(layer: str) -> str:
-    """The module that a stored layer becomes part of."""
-    if expert := _EXPERT.fullmatch(layer):
-        return expert[1]
-    return layer.removesuffix(_leaf(layer)) + _FUSED.get(_leaf(layer), _leaf(layer))
-
-
-def _floats(case: Case) -> set[str]:
+def _floats(check: EngineCheck) -> set[str]:
     """The float layers that it would otherwise build as quantized."""
-    stored = case.packed.checkpoint.tensors
+    modules = {key.rpartition(".")[0] for key in check.packed.float_keys}
+    drafts = check.layer_map.drafts()
     return {
         layer
-        for layer in case.outline.floats
-        if f"{layer}.weight" in stored and _IN_BLOCK.search(layer) and _leaf(layer) not in _ROUTERS
+        for layer in check.layer_map.floats
+        if layer in modules and (is_in_block(layer) or layer in drafts)
+        if leaf(layer.removesuffix(".layer")) not in _ROUTERS
     }
 
 
-def _support(case: Case) -> Iterator[Finding]:
-    packed = case.packed
-    if packed.location.config.get("model_type") == "mpt":
+def _skipped(check: EngineCheck, names: Collection[str]) -> set[str]:
+    return check.format.floats_in_vllm(check.declared, names, check.packed.layers)
+
+
+def _support(check: EngineCheck) -> Iterator[Finding]:
+    packed = check.packed
+    if (model_type := packed.location.config.get("model_type")) == "mpt":
         yield Finding("It no longer supports MPT.")
-    if case.is_legacy_falcon:
-        yield Finding("It no longer supports RWForCausalLM.", case.convert())
-    if packed.format not in VLLM_FORMATS:
-        problem = f"It reads every AWQ checkpoint as gemm, but this is {packed.format}."
-        yield Finding(problem, case.convert())
-    if (size := packed.scheme.group_size) not in (*STANDARD_GROUP_SIZES, PER_CHANNEL):
-        problem = f"Its kernels take the group sizes 32, 64, 128 and -1, not {size}."
-        yield Finding(problem, case.quantize())
+    elif model_type in UNPACKABLE_TYPES:
+        problem = f"It loads a model of the type {model_type} only in float."
+        is_silent = model_type == "aria" and check.format is not GPTQ and check.format.vllm.loads
+        yield Finding(problem, is_silent=is_silent)
+    if (model := check.layer_map.model) is not None and is_encoder_decoder(model.config):
+        has_packed_keys = any(leaf(layer) == "k_proj" for layer in packed.layers)
+        if model_type != "whisper":
+            yield Finding("Of encoder-decoders, it is known to run only Whisper.")
+        elif has_packed_keys and check.format is not COMPRESSED_TENSORS:
+            problem = "It leaves the bias of a packed k_proj unset, except in compressed-tensors."
+            yield Finding(problem, check.convert(COMPRESSED_TENSORS))
+    if check.is_legacy_falcon:
+        yield Finding("It no longer supports RWForCausalLM.", check.convert())
+    if not check.format.vllm.loads:
+        problem = f"It reads every AWQ checkpoint as gemm, but this is {check.format.name}."
+        yield Finding(problem, check.convert())
+    sizes = {scheme.group_size for scheme in packed.schemes.values() if scheme.is_plain}
+    for size in sorted(sizes - {*STANDARD_GROUP_SIZES, PER_CHANNEL}):
+        problem = f"Its GPU kernels take the group sizes 32, 64, 128 and -1, not {size}."
+        yield Finding(problem, check.quantize())
 
 
-def _entry(case: Case) -> Iterator[Finding]:
-    if not case.entry:
-        yield Finding("Nothing declares the checkpoint quantized.", case.convert())
+def _entry(check: EngineCheck) -> Iterator[Finding]:
+    entry, support = check.entry, check.format.vllm
+    if not entry:
+        yield Finding("Nothing declares the checkpoint quantized.", check.convert())
         return
-    needed = [("bits", "w_bit"), ("group_size", "q_group_size"), ("zero_point",)]
-    missing = [keys[0] for keys in needed if case.entry.keys().isdisjoint(keys)]
-    if missing and case.packed.format == "awq":
-        yield Finding(f"The configuration lacks {' and '.join(missing)}.", case.convert())
+    if (file := check.packed.location.entry_file) and file.name != CONFIG_FILE:
+        yield Finding(f"It reads {file.name} only if `--quantization` is given.", check.convert())
+    if missing := [keys[0] for keys in support.required_keys if entry.keys().isdisjoint(keys)]:
+        yield Finding(f"The configuration lacks {' and '.join(missing)}.", check.convert())
+    if support.wants_zero_point and not entry.get("zero_point", True):
+        problem = (
+            "With `zero_point: false` it falls back to a slow kernel, which on a GPU needs "
+            "`--dtype float16`. SGLang refuses it."
+        )
+        yield Finding(problem, check.convert(), fatal=False)
+    if check.format.is_reordered(entry):
+        yield Finding("It refuses reordered inputs (desc_act).", check.quantize())
 
 
-def _widths(case: Case) -> Iterator[Finding]:
-    packed, schemes = case.packed, set(case.packed.schemes.values())
-    stored = {layer: scheme.bits for layer, scheme in packed.schemes.items()}
-    as_run = {_as_run(layer): bits for layer, bits in stored.items()}
-    if uneven := {
-        _as_run(layer) for layer, bits in stored.items() if as_run[_as_run(layer)] != bits
-    }:
-        yield Finding(f"Run as one, but of several widths: {some(uneven)}.", case.quantize())
-    elif packed.format == "gptq" and not all(s.symmetric and s.bits in (4, 8) for s in schemes):
+def _widths(check: EngineCheck) -> Iterator[Finding]:
+    support, stored = check.format.vllm, check.packed.schemes
+    widths = {scheme.bits for scheme in stored.values() if scheme.is_plain}
+    joined = {as_run(layer): scheme for layer, scheme in stored.items()}
+    only = support.symmetric_widths
+    if uneven := {as_run(layer) for layer, own in stored.items() if joined[as_run(layer)] != own}:
+        yield Finding(f"Run as one, but of several widths: {some(uneven)}.", check.quantize())
+    elif only and not all(own.symmetric and own.bits in only for own in joined.values()):
         problem = "It reads GPTQ only at 4 and 8 bits, without zero points."
-        yield Finding(problem, case.convert(case.default_format))
+        yield Finding(problem, check.convert(check.default_format))
+    elif support.matches_joined_names:
+        yield from check.wrong_grids({as_prefixed(name): own for name, own in joined.items()})
     else:
-        yield from case.wrong_widths(as_run if packed.format == "gptq" else stored)
-    if packed.format == "compressed-tensors" and min(packed.widths) < 4:
-        yield Finding("It runs 2 and 3 bits only with its Humming kernels, on CUDA.", fatal=False)
+        yield from check.wrong_grids(stored)
+    if not only and min(widths, default=4) < 4:
+        yield Finding("It runs 2 and 3 bits only on a GPU, with its Humming kernels.", fatal=False)
+    if 8 in widths:
+        yield Finding("It runs 8 bits only on a GPU.", fatal=False)
 
 
-def _head(case: Case) -> Iterator[Finding]:
-    format, outline = case.packed.format, case.outline
-    if not outline.has_packed_head or not case.entry:
+def _head(check: EngineCheck) -> Iterator[Finding]:
+    format, layer_map = check.format, check.layer_map
+    if not layer_map.has_packed_head or not check.entry:
         return
-    names = {name for pair in outline.packed.items() if pair[1] == outline.head for name in pair}
-    if format == "compressed-tensors" and not case.named_widths(names):
-        yield Finding("The output head is packed, but no target names it.", case.convert())
-    elif format != "compressed-tensors" and not case.entry.get("lm_head"):
-        yield Finding("The output head is packed, but `lm_head` is not true.", case.convert())
-    elif format == "gptq" and str(outline.head) not in str(case.entry.get(_GPTQ_LIST, names)):
-        problem = f"The output head is packed, but is not among the `{_GPTQ_LIST}`."
-        yield Finding(problem, case.convert("compressed-tensors"))
+    names = {
+        name for pair in layer_map.packed.items() if pair[1] == layer_map.head for name in pair
+    }
+    if format.names_head:
+        if not format.named_grids(check.entry, names):
+            yield Finding("The output head is packed, but no target names it.", check.convert())
+    elif any(check.packed.layers.get(name, (0,))[0] % _VOCABULARY_UNIT for name in names):
+        problem = f"It cannot pad this packed output head to a multiple of {_VOCABULARY_UNIT}."
+        yield Finding(problem, check.convert(COMPRESSED_TENSORS))
+    elif not check.entry.get("lm_head"):
+        problem = "The output head is packed, but `lm_head` is not true."
+        yield Finding(problem, check.convert(COMPRESSED_TENSORS))
+    elif format.vllm.needs_head_listed and _skipped(check, names) == names:
+        problem = "The output head is packed, but is not among the `modules_in_block_to_quantize`."
+        yield Finding(problem, check.convert(COMPRESSED_TENSORS))
 
 
-def _fused_layers(case: Case) -> Iterator[Finding]:
-    packed = {_as_run(layer) for layer in case.packed.layers}
-    if mixed := {layer for layer in _floats(case) if _as_run(layer) in packed}:
+def _fused_layers(check: EngineCheck) -> Iterator[Finding]:
+    packed = {as_run(layer) for layer in check.packed.layers}
+    if mixed := {layer for layer in _floats(check) if as_run(layer) in packed}:
         yield Finding(
             f"Float, but run as one with packed layers: {some(mixed)}. "
             "Leave out q, k and v, or gate and up, or a layer's experts, only together.",
-            case.quantize(),
+            check.quantize(),
         )
-    if routers := [layer for layer in case.packed.layers if _leaf(layer) in _ROUTERS]:
-        skips = [word for name in sorted(set(map(_leaf, routers))) for word in ("--skip", name)]
+    if routers := [layer for layer in check.packed.layers if leaf(layer) in _ROUTERS]:
+        skips = [word for name in sorted(set(map(leaf, routers))) for word in ("--skip", name)]
         yield Finding(
-            f"Routers must be float, but are packed: {some(routers)}.", case.quantize(*skips)
+            f"Routers must be float, but are packed: {some(routers)}.", check.quantize(*skips)
         )
 
 
-def _float_layers(case: Case) -> Iterator[Finding]:
-    layers = case.packed.layers.keys() - {case.outline.head}
-    names = {*layers, *_floats(case)}
-    if case.packed.format == "compressed-tensors" and case.entry:
-        yield from case.skip_list(layers, names - layers, case.ignored(names))
-    elif case.packed.format == "awq" and case.skipped:  # Without a list, it goes by the dtypes.
-        listed = set(case.skipped)
-        skipped = {name for name in names if _has_substring(name, listed)}
-        yield from case.skip_list(layers, names - layers, skipped)
+def _float_only(check: EngineCheck) -> Iterator[Finding]:
+    """BLOOM's loader rearranges a packed tensor as if it were the weight, and says nothing."""
+    model_type = check.packed.location.config.get("model_type")
+    if packed := [layer for layer in check.packed.layers if must_be_float(model_type, layer)]:
+        is_stopped = bool(divisor_keys(check.packed)) or check.format.vllm.stops_at_float_only
+        problem = f"It loads these layers rightly only in float: {some(packed)}."
+        yield Finding(problem, check.quantize(), is_silent=model_type == "bloom" and not is_stopped)
 
 
-def _has_substring(layer: str, listed: set[str]) -> bool:
-    spellings = f"{layer}\n{_as_run(layer)}"
-    return layer in listed or any(part in spellings for part in listed)
+def _experts(check: EngineCheck) -> Iterator[Finding]:
+    packed, support = check.packed, check.format.vllm
+    sizes = {
+        size
+        for layer, size in packed.layers.items()
+        if experts_of(layer) and leaf(layer) in SPLIT_BY_INPUT
+    }
+    if not sizes:
+        return
+    floats = _floats(check) - check.layer_map.drafts()
+    scheme = next(own for layer, own in packed.schemes.items() if experts_of(layer))
+    odd = min((hidden for hidden, _ in sizes if hidden % EXPERT_TILE), default=None)
+    if packed.location.config.get("model_type") in joined_experts.MODEL_TYPES:
+        if not packed.has_joined_experts:
+            problem = "It reads this model's experts only as symmetric compressed-tensors."
+            if not scheme.is_plain:
+                problem = (
+                    f"It reads this model's experts as integers, and not as {name_of(scheme)}."
+                )
+            yield Finding(problem, check.quantize(), is_silent=not support.stops_at_split_experts)
+    elif not scheme.is_plain:
+        return
+    elif scheme.group_size == PER_CHANNEL and (odd or support.needs_expert_groups):
+        yield Finding("It has no kernel for these experts without groups.", check.quantize())
+    elif odd and support.packs_all_odd_experts and any(map(experts_of, floats)):
+        problem = f"At a width of {odd}, it takes all GPTQ experts for packed, but some are float."
+        yield Finding(problem, check.convert(check.default_format))
+    if any(marlin_misreads(*size, scheme.group_size) for size in sizes):
+        problem = "On a GPU, its Marlin kernel misreads experts that are just one group wide."
+        yield Finding(problem, check.quantize(), fatal=False)
+    if odd:
+        problem = f"Experts take a slower kernel: {odd} is not a multiple of {EXPERT_TILE}."
+        yield Finding(problem, fatal=False)
 
 
-def _activation_scales(case: Case) -> Iterator[Finding]:
-    if stored := divisor_keys(case.packed):
-        fix = case.quantize() if effective_divisors(case.packed) else case.convert()
+def _float_layers(check: EngineCheck) -> Iterator[Finding]:
+    if not check.entry or not check.format.vllm.loads:
+        return
+    layers, floats = check.packed.layers.keys() - {check.layer_map.head}, _floats(check)
+    skipped = _skipped(check, layers | floats)
+    drafts = floats & check.layer_map.drafts()
+    yield from check.skip_list(layers, floats - drafts, skipped)
+    if missed := drafts - skipped:
+        problem = f"Speculative decoding fails on float layers that are undeclared: {some(missed)}."
+        yield Finding(problem, check.convert(), fatal=False)
+
+
+def _activation_scales(check: EngineCheck) -> Iterator[Finding]:
+    if stored := divisor_keys(check.packed):
+        fix = check.quantize() if effective_divisors(check.packed) else check.convert()
         yield Finding(f"It refuses the tensor {some(stored)}.", fix)
 
 
-def _splits(case: Case, degree: int) -> bool:
-    config, size = case.packed.location.config, case.packed.scheme.group_size
-    head = case.outline.head  # Its outputs are padded.
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    heads = text.get("num_attention_heads", text.get("n_head"))
-    if isinstance(heads, int) and heads % degree:
-        return False
-    for layer, (outputs, inputs) in case.packed.layers.items():
-        if _EXPERT.fullmatch(layer):  # Their fallback kernel splits groups, down to 32.
-            fits = _leaf(layer) not in _SPLIT_BY_INPUT or inputs % (degree * 32) == 0
-        elif _leaf(layer) in _SPLIT_BY_INPUT:
-            fits = inputs % (degree * max(size, 1)) == 0
-        else:  # Keys and values are copied when there are too few heads to split.
-            unit = math.lcm(8, whole_words(case.packed.schemes[layer].bits))
-            is_exempt = _leaf(layer) in ("k_proj", "v_proj") or layer == head
-            fits = is_exempt or outputs % (degree * unit) == 0
-        if not fits:
-            return False
-    return True
-
-
-def _speed(case: Case) -> Iterator[Finding]:
-    degrees = [degree for degree in _DEGREES if degree == 1 or _splits(case, degree)]
-    if (beyond := min(set(_DEGREES) - set(degrees), default=None)) is not None:
-        yield Finding(
-            f"It can be split over {' or '.join(map(str, degrees))} GPU(s), but not {beyond}.",
-            None,
-            fatal=False,
-        )
-    hidden_sizes = {
-        outputs
-        for layer, (outputs, _) in case.packed.layers.items()
-        if _EXPERT.fullmatch(layer) and _leaf(layer) in _SPLIT_BY_INPUT
-    }
-    if odd := sorted(size for size in hidden_sizes if size % _EXPERT_TILE):
-        problem = f"Experts take a slower kernel: {odd[0]} is not a multiple of {_EXPERT_TILE}."
-        yield Finding(problem, fatal=False)
+def _splits(check: EngineCheck) -> Iterator[Finding]:
+    if note := degrees_note(check.packed, check.layer_map.head):
+        yield Finding(note, fatal=False)
 
 
 RULES: tuple[Rule, ...] = (
@@ -185,9 +229,12 @@ RULES: tuple[Rule, ...] = (
     _support,
     _entry,
     _widths,
+    scheme_rules.in_vllm,
     _head,
     _fused_layers,
+    _float_only,
+    _experts,
     _float_layers,
     _activation_scales,
-    _speed,
+    _splits,
 )

@@ -3,33 +3,33 @@
 import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from saliq.conversion.outline import Outline
-from saliq.conversion.packed import PackedCheckpoint
-from saliq.conversion.size import Tally
+from transformers import PretrainedConfig
+
 from saliq.core.errors import SettingsError
-from saliq.core.scheme import Scheme
+
+if TYPE_CHECKING:
+    from saliq.conversion.llama_cpp.file import GgufFile
 
 
-def check_gguf(folder: Path, trust_remote_code: bool) -> list[str]:
-    """Refuses a model or tokenizer that llama.cpp would get wrong, or returns notes."""
+def require_library() -> None:
     if importlib.util.find_spec("gguf") is None:
-        raise SettingsError("The format gguf needs another library: pip install 'saliq[gguf]'.")
-    from saliq.conversion.llama_cpp.description import Description
-
-    return Description(folder, trust_remote_code).notes
+        raise SettingsError("For the format gguf, run in saliq's clone: pip install '.[gguf]'.")
 
 
-def write_gguf(
-    path: Path,
-    packed: PackedCheckpoint,
-    outline: Outline,
-    scheme: Scheme,
-    trust_remote_code: bool,
-    schemes: Mapping[str, Scheme] | None = None,
-) -> Tally:
-    from saliq.conversion.llama_cpp.description import Description
-    from saliq.conversion.llama_cpp.file import write
+def require_known(config: PretrainedConfig) -> None:
+    require_library()
+    from saliq.conversion.llama_cpp.description import family_of
 
-    description = Description(packed.folder, trust_remote_code)
-    return write(path, description, packed, outline, scheme, schemes)
+    family_of(config)
+
+
+def gguf_file(
+    config: PretrainedConfig, folder: Path, side_files: Mapping[str, Path], trust_remote_code: bool
+) -> "GgufFile":
+    """Refuses a model or tokenizer that llama.cpp would get wrong."""
+    require_library()
+    from saliq.conversion.llama_cpp.file import GgufFile
+
+    return GgufFile(config, folder, side_files, trust_remote_code)

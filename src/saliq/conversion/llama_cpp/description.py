@@ -1,130 +1,140 @@
-"""A model's hyperparameters in GGUF's terms."""
+"""A model's hyperparameters, between its config and a GGUF file's keys."""
 
-import math
-from pathlib import Path
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import gguf
-import torch
 import transformers
 from torch import Tensor
 
-from saliq.conversion.llama_cpp.vocabulary import Vocabulary
+from saliq.conversion.llama_cpp import rotary
+from saliq.conversion.llama_cpp.families import (
+    FAMILIES,
+    PROJECTORS,
+    WINDOW_KEY,
+    Family,
+    layer_types,
+    query_scalar,
+)
 from saliq.core.errors import SettingsError
-from saliq.models.folder import auto_class, read_config
+from saliq.hf.auto_classes import auto_class
 
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "mixtral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen2_moe": gguf.MODEL_ARCH.QWEN2MOE,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+_FLOAT_KEY = re.compile(r"(epsilon|scale|softcapping|kqv)$")
+_KEY_WIDTH, _VALUE_WIDTH = "attention.key_length", "attention.value_length"
+_DRAFT_BLOCKS = "nextn_predict_layers"
+# Other writers' keys that change nothing: with any value, or with this one.
+_IDLE = {
+    **dict.fromkeys(("vocab_size", _VALUE_WIDTH, _DRAFT_BLOCKS, WINDOW_KEY)),
+    **dict.fromkeys(("attention.layer_norm_epsilon", "attention.layer_norm_rms_epsilon")),
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_feed_forward_length"), 0),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), 1),
+    **{"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1},
+    **{"attention.causal": True, "rope.scaling.finetuned": True},
 }
-# What llama.cpp takes for granted, in the configuration's terms.
-_FIXED: dict[str, dict[str, Any]] = {
-    "qwen2_moe": {"norm_topk_prob": False, "decoder_sparse_step": 1, "mlp_only_layers": []},
-    "qwen3": {"attention_bias": False},
-    "qwen3_moe": {
-        "attention_bias": False,
-        "norm_topk_prob": True,
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": [],
-    },
+# A config's switches, each with a tensor that it adds.
+_SWITCHES = {
+    "attention_bias": "blk.0.attn_q.bias",
+    "mlp_bias": "blk.0.ffn_down.bias",
+    "use_qk_norm": "blk.0.attn_q_norm.weight",
 }
-_ROPE_SETTINGS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
-    "yarn": ("factor", "original_max_position_embeddings"),
-}
-_PLAIN_ROPE = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
 
 
-def _unsupported(what: str) -> SettingsError:
-    return SettingsError(f"A GGUF file cannot be written for a model with {what}.")
-
-
-class Description:
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        self.config: Any = read_config(folder, trust_remote_code)
-        config, kind = self.config, self.config.model_type
-        if (
-            kind not in _ARCHITECTURES
-            or auto_class(config) is not transformers.AutoModelForCausalLM
-        ):
-            raise SettingsError(
-                f"GGUF is written for language models of the types {', '.join(_ARCHITECTURES)}. "
-                f"This is {', '.join(config.architectures or [kind])}."
-            )
-        self.architecture = _ARCHITECTURES[kind]
-        self.head_size = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+def family_of(config: Any) -> Family:
+    """Of a model's language model."""
+    kind = config.get_text_config().model_type
+    is_known = config.model_type in PROJECTORS or (
+        config.model_type == kind and auto_class(config) is transformers.AutoModelForCausalLM
+    )
+    if kind not in FAMILIES or not is_known:
+        raise SettingsError(
+            f"GGUF is for language models of the types {', '.join([*FAMILIES, *PROJECTORS])}. "
+            f"This is {', '.join(config.architectures or [config.model_type])}."
         )
-        self.rope = dict(config.rope_parameters)
-        self._check()
-        self.vocabulary = Vocabulary(folder, config.vocab_size, trust_remote_code)
-        self.notes = []
-        window = getattr(config, "sliding_window", None)
-        if window and window < config.max_position_embeddings:
-            self.notes.append(
-                f"llama.cpp ignores the sliding window, so it differs past {window} tokens."
-            )
+    return FAMILIES[kind]
 
-    def _check(self) -> None:
-        for name, value in {"hidden_act": "silu", **_FIXED.get(self.config.model_type, {})}.items():
-            if (found := getattr(self.config, name)) != value:
-                raise _unsupported(f"{name}={found!r}")
-        if (kind := self.rope["rope_type"]) not in _ROPE_SETTINGS:
-            raise _unsupported(f"rope_type={kind!r}")
-        for name in self.rope.keys() - {"rope_type", "type", "rope_theta", *_ROPE_SETTINGS[kind]}:
-            if self.rope[name] not in (None, _PLAIN_ROPE.get(name)):
-                raise _unsupported(f"the rotary setting {name}={self.rope[name]!r}")
 
-    def rotary_factors(self) -> Tensor | None:
-        """What Llama 3 divides each rotary frequency by."""
-        rope = self.rope
-        if rope["rope_type"] != "llama3":
-            return None
-        exponents = torch.arange(0, self.head_size, 2, dtype=torch.float64) / self.head_size
-        wavelengths = 2 * math.pi * rope["rope_theta"] ** exponents
-        turns = rope["original_max_position_embeddings"] / wavelengths
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = ((turns - low) / (high - low)).nan_to_num().clamp(0, 1)
-        return (1 / (kept + (1 - kept) / rope["factor"])).float()
+def head_size(text: Any) -> int:
+    return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
 
-    def add_to(self, writer: gguf.GGUFWriter) -> None:
-        config = self.config
-        writer.add_block_count(config.num_hidden_layers)
-        writer.add_context_length(config.max_position_embeddings)
-        writer.add_embedding_length(config.hidden_size)
-        writer.add_feed_forward_length(config.intermediate_size)
-        writer.add_head_count(config.num_attention_heads)
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_key_length(self.head_size)
-        writer.add_value_length(self.head_size)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_vocab_size(config.vocab_size)
-        self._add_rotary(writer)
-        if hasattr(config, "num_experts_per_tok"):
-            self._add_experts(writer)
-        self.vocabulary.add_to(writer)
 
-    def _add_rotary(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_rope_dimension_count(self.head_size)
-        writer.add_rope_freq_base(float(self.rope["rope_theta"]))
-        if (kind := self.rope["rope_type"]) in ("linear", "yarn"):
-            writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-            writer.add_rope_scaling_factor(float(self.rope["factor"]))
-        if kind == "yarn":
-            writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
+def _choices(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
-    def _add_experts(self, writer: gguf.GGUFWriter) -> None:
-        config = self.config
-        writer.add_expert_count(getattr(config, "num_experts", None) or config.num_local_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-        if size := getattr(config, "moe_intermediate_size", None):
-            writer.add_expert_feed_forward_length(size)
-        if size := getattr(config, "shared_expert_intermediate_size", None):
-            writer.add_expert_shared_feed_forward_length(size)
+
+def obstacle(text: Any, family: Family) -> str | None:
+    """A setting of the language model `text` under which llama.cpp would compute otherwise."""
+    blocks, expected = text.num_hidden_layers, dict(family.fixed)
+    if family.period:
+        expected["layer_types"] = layer_types(family, blocks)
+    if family.wide_queries_at:
+        sizes = text.hidden_size, text.num_attention_heads, head_size(text)
+        expected["query_pre_attn_scalar"] = query_scalar(family, blocks, *sizes)
+    if interval := family.fixed.get("no_rope_layer_interval"):
+        expected["no_rope_layers"] = [int((index + 1) % interval > 0) for index in range(blocks)]
+    for name, value in expected.items():
+        if (found := getattr(text, name, _choices(value)[0])) not in _choices(value):
+            return f"{name}={found!r}"
+    if family.architecture == "gemma2" and not text.attn_logit_softcapping:
+        return "attn_logit_softcapping=None"
+    return rotary.obstacle(text, family)
+
+
+def described(text: Any, family: Family) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The keys, without the architecture's name in front, and the tensors that are no weights."""
+    keys = dict(family.constants)
+    for name, key in family.keys.items():
+        value = getattr(text, name)
+        keys[key] = float(value or 0) if _FLOAT_KEY.search(key) else value
+    keys |= dict.fromkeys((_KEY_WIDTH, _VALUE_WIDTH), head_size(text))
+    rotary_keys, tensors = rotary.described(text, head_size(text))
+    return keys | {"vocab_size": text.vocab_size} | rotary_keys, tensors
+
+
+def model_type_for(architecture: str, keys: Mapping[str, Any]) -> str | None:
+    """Of the families with this architecture, the one that accounts for most of the `keys`."""
+    given = {key for key, value in keys.items() if value}
+
+    def fit(kind: str) -> tuple[int, int]:
+        own = set(FAMILIES[kind].keys.values())
+        return len(own & given), -len(own)
+
+    kinds = [kind for kind, family in FAMILIES.items() if family.architecture == architecture]
+    return max(kinds, key=fit, default=None)
+
+
+def unknown_keys(keys: Mapping[str, Any], family: Family) -> list[str]:
+    """Those that llama.cpp may heed, and that a config made here would not."""
+    known = {*family.keys.values(), *family.constants, *rotary.KEYS, _KEY_WIDTH}
+    idle = dict(_IDLE)
+    if family.period:
+        pattern = [kind == "sliding_attention" for kind in layer_types(family, keys["block_count"])]
+        idle["attention.sliding_window_pattern"] = pattern, family.period
+    return sorted(
+        key
+        for key, value in keys.items()
+        if key not in known
+        and not (key in idle and (idle[key] is None or value in _choices(idle[key])))
+    )
+
+
+def config_from(
+    kind: str, keys: Mapping[str, Any], names: Collection[str], rotary_tensors: Mapping[str, Tensor]
+) -> dict[str, Any]:
+    """All of a `config.json` but the tokens. `names` are those of the file's tensors."""
+    family, usual = FAMILIES[kind], transformers.CONFIG_MAPPING[kind]()
+    keys = {"attention.head_count_kv": keys["attention.head_count"], **keys}
+    config = {name: _choices(value)[0] for name, value in family.fixed.items()}
+    for name, key in family.keys.items():
+        if key in keys:
+            is_off = key.endswith(("softcapping", "kqv")) and not keys[key]
+            config[name] = None if is_off else keys[key]
+    blocks = config["num_hidden_layers"] = keys["block_count"] - keys.get(_DRAFT_BLOCKS, 0)
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    config["head_dim"] = width = keys.get(_KEY_WIDTH, hidden // heads)
+    config |= {name: own in names for name, own in _SWITCHES.items() if hasattr(usual, name)}
+    if family.period:
+        config["layer_types"] = layer_types(family, blocks)
+    if family.wide_queries_at:
+        config["query_pre_attn_scalar"] = query_scalar(family, blocks, hidden, heads, width)
+    config |= rotary.settings(keys, rotary_tensors, family, width)
+    return config | {"model_type": kind, "tie_word_embeddings": "output.weight" not in names}

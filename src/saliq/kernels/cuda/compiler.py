@@ -66,7 +66,8 @@ def _compile(source: str, architecture: str) -> bytes:
 
 def source_of(name: str, macros: dict[str, int | str]) -> str:
     definitions = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    return definitions + "".join((_FOLDER / f).read_text() for f in ("common.cuh", f"{name}.cu"))
+    files = (_FOLDER / "common.cuh", _FOLDER / f"{name}.cu")
+    return definitions + "".join(file.read_text("utf-8") for file in files)
 
 
 def machine_code(name: str, macros: dict[str, int | str], architecture: str) -> bytes:

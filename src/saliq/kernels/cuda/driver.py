@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from saliq.core.torch_compat import current_stream_handle
+
 # Values of the driver's enumerations.
 _OUT_OF_MEMORY = 2
 _REGISTERS, _MAX_DYNAMIC_SHARED_BYTES, _SHARED_CARVEOUT = 4, 8, 9
@@ -98,7 +100,7 @@ class Function:
             # Outside a graph the host is the slower side, and the kernel before may be the one
             # that packs the weights.
             is_early = may_start_early and torch.cuda.is_current_stream_capturing()
-            chosen = configuration(torch._C._cuda_getCurrentRawStream(device), is_early)
+            chosen = configuration(current_stream_handle(device), is_early)
             parameters = byref(c_char_p(arguments))
             _call_on(device, "cuLaunchKernelEx", byref(chosen), handle, parameters, None)
 
@@ -111,7 +113,7 @@ def tensor_map(device: int, address: int, rows: int, columns: int, box_rows: int
     buffer = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
     aligned = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % TENSOR_MAP_BYTES
     matrix = (_UINT16, 2, c_void_p(address), (c_uint64 * 2)(columns, rows))
-    steps = ((c_uint64 * 1)(2 * columns), (c_uint * 2)(64, box_rows), (c_uint * 2)(1, 1))
+    strides = ((c_uint64 * 1)(2 * columns), (c_uint * 2)(64, box_rows), (c_uint * 2)(1, 1))
     modes = (0, _SWIZZLE_128_BYTES, _L2_PROMOTION_128_BYTES, 0)
-    _call_on(device, "cuTensorMapEncodeTiled", c_void_p(aligned), *matrix, *steps, *modes)
+    _call_on(device, "cuTensorMapEncodeTiled", c_void_p(aligned), *matrix, *strides, *modes)
     return ctypes.string_at(aligned, TENSOR_MAP_BYTES)

@@ -1,4 +1,4 @@
-"""A tiling, built and bound to a problem."""
+"""A tiling, built and bound to a matmul."""
 
 import functools
 import struct
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from saliq.kernels.cuda import compiler, driver
 from saliq.kernels.cuda.tilings import Chip, Tiling, Wgmma
-from saliq.kernels.problem import Multiply, Problem
+from saliq.kernels.spec import MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight
 
 # `Arguments` and `BiasType` in common.cuh.
@@ -20,8 +20,9 @@ _BIAS_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
     found: Any = torch.cuda.get_device_properties(device)
-    capability = (found.major, found.minor)
-    return Chip(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+    # ROCm does not report this, and only the CUDA kernels need it.
+    shared_bytes = 0 if torch.version.hip else found.shared_memory_per_block_optin
+    return Chip((found.major, found.minor), found.multi_processor_count, shared_bytes)
 
 
 @functools.cache
@@ -37,23 +38,23 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def product(problem: Problem, tiling: Tiling) -> Multiply:
-    chip = chip_of(problem.device)
-    function = _function(tiling.name, problem.device, *tiling.macros(problem).items())
+def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
+    chip = chip_of(spec.device)
+    function = _function(tiling.name, spec.device, *tiling.macros(spec).items())
     if function.registers < tiling.least_registers:
         raise RuntimeError(f"The compiler gave {tiling} only {function.registers} registers.")
-    blocks, threads, shared_bytes, cluster, inbox = tiling.launch(problem, chip)
+    blocks, threads, shared_bytes, cluster, inbox = tiling.launch(spec, chip)
     may_start_early = chip.capability >= (9, 0)
     launch = function.launcher(blocks, threads, shared_bytes, cluster, may_start_early)
-    rows, inputs, outputs = problem.rows, problem.in_features, problem.out_features
-    sizes = (rows, inputs, outputs, problem.experts, problem.row_tiles(tiling.rows), tiling.stages)
+    rows, inputs, outputs = spec.rows, spec.in_features, spec.out_features
+    sizes = (rows, inputs, outputs, spec.experts, spec.row_tiles(tiling.rows), tiling.stages)
     has_map = isinstance(tiling, Wgmma)
 
     def multiply(x: Tensor, weight: KernelWeight, extra: Tensor | None) -> Tensor:
         x, records = _aligned(x), _aligned(weight.tensors[0])
-        result = (x.new_zeros if problem.experts else x.new_empty)((*x.shape[:-1], outputs))
+        result = (x.new_zeros if spec.experts else x.new_empty)((*x.shape[:-1], outputs))
         bias = bounds = bias_type = 0
-        if extra is not None and problem.experts:
+        if extra is not None and spec.experts:
             extra = extra.int().contiguous()
             bounds = extra.data_ptr()
         elif extra is not None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from saliq.kernels.layouts import CHUNK, CODE_BYTES, PANEL, SPAN_BYTES, STRIP
-from saliq.kernels.problem import Problem
+from saliq.kernels.spec import MatmulSpec
 
 # Sizes in shared memory, as the kernels lay it out.
 _BARRIER_BYTES, _MBARRIER_BYTES, _FRAGMENT_BYTES = 1024, 8, 512
@@ -25,7 +25,8 @@ class Chip(NamedTuple):
 
     @property
     def architecture(self) -> str:
-        return "sm_{}{}".format(*self.capability) + "a" * self.is_hopper
+        major, minor = self.capability
+        return "sm_90a" if self.is_hopper else f"sm_{major}{minor}"
 
     @property
     def is_hopper(self) -> bool:
@@ -40,16 +41,16 @@ class Launch(NamedTuple):
     inbox: int = 0  # where in shared memory a cluster's partial sums go
 
 
-def _record_bytes(problem: Problem) -> int:
-    return CODE_BYTES + CHUNK // problem.span * SPAN_BYTES
+def _record_bytes(spec: MatmulSpec) -> int:
+    return CODE_BYTES + CHUNK // spec.span * SPAN_BYTES
 
 
-def _common_macros(problem: Problem, rows: int) -> dict[str, int | str]:
+def _common_macros(spec: MatmulSpec, rows: int) -> dict[str, int | str]:
     return {
-        "BFLOAT": int(problem.dtype == torch.bfloat16),
-        "BFLOAT_STEPS": int(problem.step_dtype == torch.bfloat16),
-        "SPAN": problem.span,
-        "GROUPED": int(problem.experts > 0),
+        "BFLOAT": int(spec.dtype == torch.bfloat16),
+        "BFLOAT_STEPS": int(spec.step_dtype == torch.bfloat16),
+        "SPAN": spec.span,
+        "GROUPED": int(spec.experts > 0),
         "ROWS": rows,
     }
 
@@ -70,13 +71,13 @@ class Mma(NamedTuple):
     def least_registers(self) -> int:
         return 0
 
-    def macros(self, problem: Problem) -> dict[str, int | str]:
+    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
         own = {"STRIPS": self.strips, "WARPS": self.warps, "STAGES": self.stages}
-        return _common_macros(problem, self.rows) | own
+        return _common_macros(spec, self.rows) | own
 
-    def launch(self, problem: Problem, chip: Chip) -> Launch:
-        blocks = problem.row_tiles(self.rows) * -(-problem.out_features // (STRIP * self.strips))
-        stage = self.strips * _record_bytes(problem) + self.rows * _PADDED_ROW_BYTES
+    def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
+        blocks = spec.row_tiles(self.rows) * -(-spec.out_features // (STRIP * self.strips))
+        stage = self.strips * _record_bytes(spec) + self.rows * _PADDED_ROW_BYTES
         return Launch(blocks, 32 * self.warps, self.warps * self.stages * (stage + _MBARRIER_BYTES))
 
 
@@ -105,14 +106,14 @@ class Wgmma(NamedTuple):
         """With fewer at the start, consumers would wait forever for the producer's."""
         return self._registers[0]
 
-    def macros(self, problem: Problem) -> dict[str, int | str]:
-        scales_sums = self.rows <= 32 and problem.span == CHUNK
+    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
+        scales_sums = self.rows <= 32 and spec.span == CHUNK
         # C++ cannot write out a list of operands whose length varies.
         count = self.rows // 2
         names = [f"%{index}" for index in range(count + 6)]
         groups = (", ".join(part) for part in (names[:count], names[count:-2], names[-2:]))
         operands = "{{{}}}, {{{}}}, {}".format(*groups)
-        return _common_macros(problem, self.rows) | {
+        return _common_macros(spec, self.rows) | {
             "TEAMS": self.teams,
             "PANELS": self.panels,
             "BATCH": self.batch if scales_sums else min(self.batch, 4),
@@ -125,30 +126,32 @@ class Wgmma(NamedTuple):
             "WGMMA_SUMS(sums)": ", ".join(f'"+f"(sums[{index}])' for index in range(count)),
         }
 
-    def tiles(self, problem: Problem) -> int:
-        return problem.row_tiles(self.rows) * -(-problem.panels // (self.teams * self.panels))
+    def tiles(self, spec: MatmulSpec) -> int:
+        return spec.row_tiles(self.rows) * -(-spec.panels // (self.teams * self.panels))
 
-    def _stage_bytes(self, problem: Problem) -> int:
+    def _stage_bytes(self, spec: MatmulSpec) -> int:
         strips = self.teams * self.panels * PANEL // STRIP
-        return 2 * CHUNK * self.rows + strips * _record_bytes(problem)
+        return 2 * CHUNK * self.rows + strips * _record_bytes(spec)
 
     @property
     def _inbox_bytes(self) -> int:
+        if self.split == 1:
+            return 0
         fragments = self.teams * self.panels * PANEL // STRIP * self.rows // 8
-        return (self.split > 1) * -(-fragments // self.split) * self.split * _FRAGMENT_BYTES
+        return -(-fragments // self.split) * self.split * _FRAGMENT_BYTES
 
     @property
     def _separate_bytes(self) -> int:
         return self._inbox_bytes if self._inbox_bytes <= _SEPARATE_INBOX_BYTES else 0
 
-    def filled(self, problem: Problem, chip: Chip) -> "Wgmma":
+    def filled(self, spec: MatmulSpec, chip: Chip) -> "Wgmma":
         """With as many stages as fit and can be used. The kernel needs two."""
-        room = (chip.shared_bytes + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
-        fit = (room - _BARRIER_BYTES - self._separate_bytes) // self._stage_bytes(problem)
-        return self._replace(stages=max(2, min(fit, -(-problem.chunks // self.split), 16)))
+        usable = (chip.shared_bytes + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+        fit = (usable - _BARRIER_BYTES - self._separate_bytes) // self._stage_bytes(spec)
+        return self._replace(stages=max(2, min(fit, -(-spec.chunks // self.split), 16)))
 
-    def launch(self, problem: Problem, chip: Chip) -> Launch:
-        tiles, ring = self.tiles(problem), self.stages * self._stage_bytes(problem)
+    def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
+        tiles, ring = self.tiles(spec), self.stages * self._stage_bytes(spec)
         blocks = tiles * self.split
         if self.split == 1:
             blocks = min(tiles, chip.processors * self.resident)

@@ -9,21 +9,89 @@ import triton.language as tl
 from torch import Tensor
 
 from saliq.core.devices import has_fast_bfloat16
+from saliq.schemes.base import Scheme
+from saliq.schemes.ggml import NONLINEAR_LEVELS
 from saliq.solver import stacks
-from saliq.solver.loops.reference import LARGEST_STEP, SMALLEST_STEP
 
 NAME = "triton"
 SWEEP_WIDTH = 128
 _TILE = 128
 _REFIT_TILE = 32
 _SWEEP_ROWS = _SWEEP_TILE = 16
+_TABLE = tl.constexpr(NONLINEAR_LEVELS)
+
+
+def _kind(scheme: Scheme) -> tuple[int, int, int]:
+    """The largest code, or a minifloat's largest level; then its mantissa and least exponent.
+
+    Integers have the mantissa 0, or -1 if their zero points are fractions. The nonlinear levels
+    have -2.
+    """
+    if scheme.table:
+        assert scheme.table == NONLINEAR_LEVELS
+        return scheme.max_code, -2, 0
+    if (kind := scheme.elements) is None:
+        return scheme.max_code, -1 if scheme.zero_dtype.is_floating_point else 0, 0
+    return int(kind.largest), kind.mantissa, kind.least_exponent
 
 
 @triton.jit
-def _levels(in_steps: tl.tensor, zero: tl.tensor, max_code: tl.constexpr) -> tl.tensor:
+def _octave(values: tl.tensor, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
+    """The bits of the power of two at which each octave begins. Subnormals share the lowest."""
+    own = values.to(tl.int32, bitcast=True) & 0x7F800000
+    return tl.maximum(own, (127 + LEAST_EXPONENT) << 23)
+
+
+@triton.jit
+def _levels(
+    in_steps: tl.tensor,
+    zero: tl.tensor,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+) -> tl.tensor:
     # Adding 1.5 * 2**23 drops the fraction, rounding half to even on every backend.
-    clamped = tl.minimum(tl.maximum(in_steps, -zero), max_code - zero)
-    return (clamped + 12582912.0) - 12582912.0
+    if MANTISSA == 0:
+        clamped = tl.minimum(tl.maximum(in_steps, -zero), LARGEST - zero)
+        levels = (clamped + 12582912.0) - 12582912.0
+    elif MANTISSA == -2:
+        levels = tl.zeros_like(in_steps) + _TABLE[0]
+        for j in tl.static_range(1, 16):
+            levels = tl.where(in_steps > (_TABLE[j - 1] + _TABLE[j]) / 2, 1.0 * _TABLE[j], levels)
+    elif MANTISSA < 0:
+        clamped = tl.minimum(tl.maximum(in_steps + zero, 0.0), 1.0 * LARGEST)
+        levels = ((clamped + 12582912.0) - 12582912.0) - zero
+    else:
+        clamped = tl.minimum(tl.maximum(in_steps, -1.0 * LARGEST), 1.0 * LARGEST)
+        start = _octave(clamped, LEAST_EXPONENT).to(tl.float32, bitcast=True)
+        large = start * (12582912.0 / (1 << MANTISSA))
+        levels = (clamped + large) - large
+    return levels
+
+
+@triton.jit
+def _codes(
+    levels: tl.tensor,
+    zero: tl.tensor,
+    SIGN: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+) -> tl.tensor:
+    if MANTISSA == 0:
+        codes = (levels + zero).to(tl.uint8)
+    elif MANTISSA == -2:
+        codes = tl.zeros_like(levels).to(tl.uint8)
+        for j in tl.static_range(1, 16):
+            codes += (levels >= _TABLE[j]).to(tl.uint8)
+    elif MANTISSA < 0:
+        codes = (levels + zero + 0.5).to(tl.uint8)
+    else:
+        start = _octave(levels, LEAST_EXPONENT)
+        exponent = (start >> 23) - (127 + LEAST_EXPONENT)
+        within = tl.div_rn(tl.abs(levels), start.to(tl.float32, bitcast=True)) * (1 << MANTISSA)
+        whole = tl.where(levels < 0, SIGN, 0) + (exponent << MANTISSA) + within.to(tl.int32)
+        codes = whole.to(tl.uint8)
+    return codes
 
 
 @triton.jit(do_not_specialize=["candidates", "width"])
@@ -63,7 +131,9 @@ def _residual(
     result: tl.tensor,
     width: int,
     n: int,
-    MAX_CODE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     k = tl.program_id(0).to(tl.int64)
@@ -72,7 +142,7 @@ def _residual(
     step = tl.load(steps + k // width * n + outputs, inside, 1.0)
     zero = tl.load(zeros + k // width * n + outputs, inside, 0.0)
     value = tl.load(weight + k * n + outputs, inside, 0.0)
-    miss = value - step * _levels(tl.div_rn(value, step), zero, MAX_CODE)
+    miss = value - step * _levels(tl.div_rn(value, step), zero, LARGEST, MANTISSA, LEAST_EXPONENT)
     tl.store(result + k * n + outputs, miss, inside)
 
 
@@ -86,7 +156,9 @@ def _weighted_errors(
     candidates: int,
     width: int,
     n: int,
-    MAX_CODE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
     CANDIDATES: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -102,7 +174,7 @@ def _weighted_errors(
     for k in range(width):
         row = tl.load(weight + (group * width + k) * n + outputs, outputs < n, 0.0)
         in_steps = row[None, :] * inverse
-        miss = in_steps - _levels(in_steps, zero, MAX_CODE)
+        miss = in_steps - _levels(in_steps, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
         total += tl.load(importance + group * width + k) * miss * miss
     tl.store(errors + places, total * step * step, inside)
 
@@ -120,8 +192,11 @@ def _refit(
     step_stride: int,
     width: int,
     n: int,
-    SMALLEST: tl.constexpr,
-    LARGEST: tl.constexpr,
+    least: float,
+    most: float,
+    DROPPED: tl.constexpr,
+    IS_HALF: tl.constexpr,
+    REFITS: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -143,8 +218,15 @@ def _refit(
         gain += tl.sum(level * tl.load(pulls + places, inside, 0.0), 0)
         cost += tl.sum(level * tl.load(responses + places, inside, 0.0), 0)
     step = tl.load(steps + outputs, outputs < n, 1.0)
-    refitted = tl.minimum(tl.maximum(step + gain / tl.maximum(cost, 1e-30), SMALLEST), LARGEST)
-    refitted = refitted.to(tl.float16).to(tl.float32)
+    refitted = tl.minimum(tl.maximum(step + gain / tl.maximum(cost, 1e-30), least), most)
+    if DROPPED > 0:  # Of the mantissa's bits. Older GPUs lack the types that have so few.
+        pattern = refitted.to(tl.int32, bitcast=True)
+        pattern += (1 << (DROPPED - 1)) - 1 + ((pattern >> DROPPED) & 1)
+        refitted = (pattern >> DROPPED << DROPPED).to(tl.float32, bitcast=True)
+    if IS_HALF:
+        refitted = refitted.to(tl.float16).to(tl.float32)
+    if not REFITS:
+        refitted = step
     change = (refitted - step)[None, :]
     tl.debug_barrier()  # Every warp has read the old steps.
     tl.store(steps + outputs, refitted, outputs < n)
@@ -191,7 +273,10 @@ def _sweep(
     coupling_row: int,
     coupling_column: int,
     n: int,
-    MAX_CODE: tl.constexpr,
+    LARGEST: tl.constexpr,
+    MANTISSA: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+    SIGN: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
@@ -223,13 +308,15 @@ def _sweep(
         # Inputs are strictly sequential, so this chain stores nothing, and all its loads go first.
         inverse = 1.0 / step
         for k in tl.static_range(ROWS - 1):
-            misses = anchor - _levels(moved * inverse, zero, MAX_CODE) * step
+            misses = (
+                anchor - _levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT) * step
+            )
             miss = tl.sum(tl.where(local[:, None] == k, misses, 0.0), 0)
             is_later = (local[:, None] > k) & (rows < inputs)
             moved += tl.load(pulls + (start + k) * coupling_column, is_later, 0.0) * miss[None, :]
-        chosen = _levels(moved * inverse, zero, MAX_CODE)
+        chosen = _levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
         tl.debug_barrier()  # Every thread has read its targets.
-        tl.store(codes + places, (chosen + zero).to(tl.uint8), inside)
+        tl.store(codes + places, _codes(chosen, zero, SIGN, MANTISSA, LEAST_EXPONENT), inside)
         tl.store(targets + places, anchor - chosen * step, inside)
         tl.debug_barrier()  # Other threads read these misses.
 
@@ -238,47 +325,55 @@ def extremes(weight: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor
     inputs, outputs = weight.shape
     count, groups = len(scales), inputs // width
     lows, highs = (weight.new_empty(count, groups, outputs) for _ in range(2))
-    given = weight.contiguous(), scales.contiguous()
+    tensors = weight.contiguous(), scales.contiguous()
     _extremes[triton.cdiv(outputs, _TILE), groups](
-        *given, lows, highs, count, width, outputs, triton.next_power_of_2(count), _TILE
+        *tensors, lows, highs, count, width, outputs, triton.next_power_of_2(count), _TILE
     )
     return lows, highs
 
 
-def residual(weight: Tensor, steps: Tensor, zeros: Tensor, max_code: int) -> Tensor:
+def residual(weight: Tensor, steps: Tensor, zeros: Tensor, scheme: Scheme) -> Tensor:
     inputs, outputs = weight.shape
     result = weight.new_empty(weight.shape)
-    given = weight.contiguous(), steps.contiguous(), zeros.contiguous()
+    tensors = weight.contiguous(), steps.contiguous(), zeros.contiguous()
     tile = 8 * _TILE
     _residual[inputs, triton.cdiv(outputs, tile)](
-        *given, result, inputs // len(steps), outputs, max_code, tile
+        *tensors, result, inputs // len(steps), outputs, *_kind(scheme), tile
     )
     return result
 
 
 def weighted_errors(
-    weight: Tensor, importance: Tensor, steps: Tensor, zeros: Tensor, max_code: int
+    weight: Tensor, importance: Tensor, steps: Tensor, zeros: Tensor, scheme: Scheme
 ) -> Tensor:
     count, groups, outputs = steps.shape
     errors = steps.new_empty(steps.shape)
-    given = [tensor.contiguous() for tensor in (weight, importance, steps, zeros)]
+    tensors = [tensor.contiguous() for tensor in (weight, importance, steps, zeros)]
     at_once = 8
     _weighted_errors[triton.cdiv(outputs, _TILE), groups, triton.cdiv(count, at_once)](
-        *given, errors, count, len(weight) // groups, outputs, max_code, at_once, _TILE
+        *tensors, errors, count, len(weight) // groups, outputs, *_kind(scheme), at_once, _TILE
     )
     return errors
 
 
 def refit(
-    pulls: Tensor, levels: Tensor, responses: Tensor, diagonal: Tensor, step: Tensor, errors: Tensor
+    pulls: Tensor,
+    levels: Tensor,
+    responses: Tensor,
+    diagonal: Tensor,
+    step: Tensor,
+    errors: Tensor,
+    scheme: Scheme,
 ) -> None:
     *stack, width, outputs = pulls.shape
-    given = pulls, levels, responses, diagonal, step, errors
+    tensors = pulls, levels, responses, diagonal, step, errors
     (layer_stride,) = set(map(stacks.layer_stride, (levels, responses, errors)))
     assert pulls.is_contiguous() and diagonal.stride(-1) == step.stride(-1) == 1
     strides = layer_stride, *((diagonal.stride(0), step.stride(0)) if stack else (0, 0))
+    least, most, mantissa, is_half = scheme.step_type
+    storable = least, most, 0 if mantissa is None else 23 - mantissa, is_half, scheme.refits_steps
     _refit[triton.cdiv(outputs, _REFIT_TILE), math.prod(stack)](
-        *given, *strides, width, outputs, SMALLEST_STEP, LARGEST_STEP, 64, _REFIT_TILE
+        *tensors, *strides, width, outputs, *storable, 64, _REFIT_TILE
     )
 
 
@@ -297,16 +392,25 @@ def sweep(
     zeros: Tensor,
     groups: Tensor,
     codes: Tensor,
-    max_code: int,
+    scheme: Scheme,
 ) -> None:
     *stack, inputs, outputs = targets.shape
     assert inputs <= SWEEP_WIDTH and groups.dtype == torch.int64 and groups.stride(-1) == 1
     steps, zeros = steps.contiguous(), zeros.contiguous()
-    given = targets, anchors, coupling, steps, zeros, groups, codes
+    tensors = targets, anchors, coupling, steps, zeros, groups, codes
     strides = map(stacks.layer_stride, (targets, anchors, steps, codes))
     walk = (groups.stride(0), *coupling.stride()) if stack else (0, 0, *coupling.stride())
     sizes = _exact_products(targets.device), _SWEEP_ROWS, _SWEEP_TILE
     # One warp to a program: its threads never wait for each other.
     _sweep[triton.cdiv(outputs, _SWEEP_TILE), math.prod(stack)](
-        *given, *strides, inputs, *walk, outputs, max_code, *sizes, num_warps=1, num_stages=1
+        *tensors,
+        *strides,
+        inputs,
+        *walk,
+        outputs,
+        *_kind(scheme),
+        scheme.middle_code,
+        *sizes,
+        num_warps=1,
+        num_stages=1,
     )

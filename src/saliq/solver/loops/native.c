@@ -2,7 +2,11 @@
  * call works on outputs [start, stop), so that threads can share a matrix.
  *
  * Outputs are taken a tile at a time: a group's tile stays in the first-level cache while every
- * candidate is tried on it, and a tile's running sums stay in vector registers. */
+ * candidate is tried on it, and a tile's running sums stay in vector registers.
+ *
+ * With BITS, MANTISSA and LEAST_EXPONENT defined, the levels are those of that minifloat, and
+ * `max_code` is the largest of them. With FRACTIONS, zero points need not be whole. TABLE lists 16
+ * levels in rising order. */
 #include <math.h>
 #include <stdint.h>
 
@@ -25,9 +29,57 @@
 INLINE float lesser(float a, float b) { return a < b ? a : b; }
 INLINE float greater(float a, float b) { return a > b ? a : b; }
 
+#ifdef MANTISSA
+typedef union { float value; int32_t bits; } Word;
+
+/* The bits of the power of two at which a value's octave begins. Subnormals share the lowest. */
+INLINE int32_t octave(float value) {
+    int32_t own = (Word){value}.bits & 0x7F800000, least = (127 + LEAST_EXPONENT) << 23;
+    return own > least ? own : least;
+}
+
+INLINE float level(float in_steps, float zero, float max_code) {
+    float clamped = lesser(greater(in_steps, -max_code), max_code);
+    /* Adding a number this much larger drops the unwanted bits. */
+    float large = (Word){.bits = octave(clamped)}.value * (float)(3 << (22 - MANTISSA));
+    return (clamped + large) - large;
+}
+
+INLINE int32_t code_of(float chosen, float zero) {
+    int32_t start = octave(chosen), exponent = (start >> 23) - (127 + LEAST_EXPONENT);
+    float within = fabsf(chosen) / (Word){.bits = start}.value * (1 << MANTISSA);
+    return (chosen < 0 ? 1 << (BITS - 1) : 0) + (exponent << MANTISSA) + (int32_t)within;
+}
+#elif defined TABLE
+static const float LEVELS[16] = {TABLE};
+
+INLINE float level(float in_steps, float zero, float max_code) {
+    float chosen = LEVELS[0];
+#pragma GCC unroll 16
+    for (int j = 1; j < 16; j++)
+        chosen += in_steps > (LEVELS[j - 1] + LEVELS[j]) / 2 ? LEVELS[j] - LEVELS[j - 1] : 0;
+    return chosen;
+}
+
+INLINE int32_t code_of(float chosen, float zero) {
+    int32_t code = 0;
+#pragma GCC unroll 16
+    for (int j = 1; j < 16; j++) code += chosen >= LEVELS[j];
+    return code;
+}
+#elif defined FRACTIONS
+INLINE float level(float in_steps, float zero, float max_code) {
+    return lesser(greater(rintf(in_steps + zero), 0), max_code) - zero;
+}
+
+INLINE int32_t code_of(float chosen, float zero) { return (int32_t)rintf(chosen + zero); }
+#else
 INLINE float level(float in_steps, float zero, float max_code) {
     return lesser(greater(rintf(in_steps), -zero), max_code - zero);
 }
+
+INLINE int32_t code_of(float chosen, float zero) { return (int32_t)(chosen + zero); }
+#endif
 
 INLINE void extremes_tile(const float *restrict weight, const float *restrict scale,
                           float *restrict low, float *restrict high, int64_t width, int64_t n,
@@ -106,7 +158,7 @@ INLINE void sweep_tile(float *restrict targets, const float *restrict anchors,
         EACH(i) {
             float chosen = level(value[i] / step[i], zero[i], max_code);
             targets[k * n + i] = misses[k][i] = anchors[k * n + i] - chosen * step[i];
-            codes[k * n + i] = (uint8_t)(int32_t)(chosen + zero[i]);
+            codes[k * n + i] = (uint8_t)code_of(chosen, zero[i]);
         }
     }
 }

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from saliq.checkpoint.vila import VilaLayout
 from saliq.core.errors import ModelError, SettingsError
-from saliq.models.folder import read_tokenizer
+from saliq.hf.tokenizer import read_tokenizer
 from saliq.vision.prompts import render
-from saliq.vision.vila.layout import Layout
 
 IMAGE_TOKEN, VIDEO_TOKEN = MEDIA_TOKENS = ("<image>", "<vila/video>")
 
@@ -45,7 +45,7 @@ _VICUNA = _template(
 )
 
 
-def vila_tokenizer(layout: Layout, trust_remote_code: bool = False) -> Any:
+def vila_tokenizer(layout: VilaLayout, trust_remote_code: bool = False) -> Any:
     """The media tokens may lie past the model's vocabulary: they are never looked up in it."""
     tokenizer = read_tokenizer(layout.llm, trust_remote_code)
     if tokenizer is None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from saliq.models.checkpoint import Checkpoint
-from saliq.vision.vila.layout import Layout
+from saliq.checkpoint.vila import VilaLayout
+from saliq.checkpoint.weights import Checkpoint
 from saliq.vision.vila.projector import Projector
 from saliq.vision.vila.settings import Settings
 from saliq.vision.vila.tower import Tower, fill, refuse_damaged, stored_keys
@@ -19,7 +19,7 @@ _FRAMES_AT_ONCE = 8
 class MediaEncoder(nn.Module):
     """The tower and the projector. They have no weights before `load`."""
 
-    def __init__(self, layout: Layout, settings: Settings) -> None:
+    def __init__(self, layout: VilaLayout, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
         self.tower = Tower(settings, layout.tower)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from saliq.calibration import Calibration
-from saliq.models.checkpoint import Checkpoint
+from saliq.checkpoint.weights import Checkpoint
 from saliq.vision.drawn import drawn_picture
 from saliq.vision.int8 import to_int8
 from saliq.vision.rows import ShownRow

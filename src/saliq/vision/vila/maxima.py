@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from saliq.calibration.media import kind_of
+from saliq.checkpoint.vila import VilaLayout
 from saliq.core.errors import SettingsError
 from saliq.vision.images import read_image
 from saliq.vision.smoothing import recording_maxima
-from saliq.vision.vila.layout import Layout
 from saliq.vision.vila.tower import Tower, fill
 from saliq.vision.vila.viewer import VilaViewer
 
@@ -25,7 +25,7 @@ def tower_maxima(tower: Tower, batches: Iterable[Tensor]) -> dict[str, Tensor]:
 
 
 def media_maxima(
-    layout: Layout, paths: Iterable[str | os.PathLike[str]], device: torch.device
+    layout: VilaLayout, paths: Iterable[str | os.PathLike[str]], device: torch.device
 ) -> dict[str, Tensor]:
     """Over image and video files, under the names that llm-awq's `--smooth_scale` saves."""
     viewer = VilaViewer(layout)

@@ -8,12 +8,12 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
+from saliq.checkpoint.vila import VilaLayout
 from saliq.core.errors import ModelError
 from saliq.core.files import read_json
 from saliq.core.names import CONFIG_FILE
-from saliq.models.folder import read_config
+from saliq.hf.config import read_config
 from saliq.vision.videos import DEFAULT_FRAMES, MAX_FRAMES_TAKEN
-from saliq.vision.vila.layout import Layout
 from saliq.vision.vila.projector import fold_of
 
 _CLASS_TOKENS = {"siglip_vision_model": 0, "clip_vision_model": 1}
@@ -77,7 +77,7 @@ class Settings:
         return self.scales[self.output_scale], self.scales[self.output_scale]
 
 
-def read_settings(layout: Layout) -> Settings:
+def read_settings(layout: VilaLayout) -> Settings:
     given = {name: value for name, value in layout.config.items() if value is not None}
     tower = _tower_config(layout, given)
     projector_type = str(read_json(layout.projector / CONFIG_FILE).get("mm_projector_type"))
@@ -92,7 +92,7 @@ def read_settings(layout: Layout) -> Settings:
     return settings
 
 
-def _tower_config(layout: Layout, given: Mapping[str, Any]) -> PretrainedConfig:
+def _tower_config(layout: VilaLayout, given: Mapping[str, Any]) -> PretrainedConfig:
     kind = read_json(layout.tower / CONFIG_FILE).get("model_type")
     if given.get("ps3") or str(kind) not in _CLASS_TOKENS:
         raise UnsupportedVision(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from saliq.checkpoint.weights import Checkpoint
 from saliq.core.errors import ModelError
-from saliq.models.checkpoint import Checkpoint
-from saliq.models.skeleton import build_skeleton
+from saliq.hf.skeleton import build_skeleton
 from saliq.vision.int8 import to_int8
 from saliq.vision.vila.settings import Settings
 

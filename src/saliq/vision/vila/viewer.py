@@ -1,7 +1,7 @@
 """Prompts for VILA: tiles for its tower, and a place in the text for each of their features."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
+from saliq.checkpoint.vila import VilaLayout
 from saliq.core.errors import ModelError, SettingsError, first_line
 from saliq.core.files import read_json
 from saliq.vision.prompts import (
@@ -24,8 +25,8 @@ from saliq.vision.prompts import (
 from saliq.vision.videos import Video
 from saliq.vision.vila import tiles
 from saliq.vision.vila.chat import IMAGE_TOKEN, MEDIA_TOKENS, VIDEO_TOKEN, vila_tokenizer
-from saliq.vision.vila.layout import Layout
 from saliq.vision.vila.settings import Framing, Settings, read_settings
+from saliq.vision.vila.times import Timestamps
 
 _PROCESSORS = {"siglip_vision_model": "Siglip", "clip_vision_model": "CLIP"}
 _FEATURE = -1
@@ -41,7 +42,7 @@ class _Item:
 
 
 class VilaViewer(Viewer):
-    def __init__(self, layout: Layout, trust_remote_code: bool = False) -> None:
+    def __init__(self, layout: VilaLayout, trust_remote_code: bool = False) -> None:
         self.layout = layout
         self.settings = read_settings(layout)
         self.tokenizer = vila_tokenizer(layout, trust_remote_code)
@@ -59,11 +60,22 @@ class VilaViewer(Viewer):
             {**message, "content": self._spell(parts_of(message), images, items).strip()}
             for message in messages
         ]
-        return self._expand(render(self.tokenizer, spelled, template_options), items)
+        prompt = self._expand(render(self.tokenizer, spelled, template_options), items)
+        return self._with_timestamps(prompt, messages)
 
     def encode_raw(self, parts: Sequence[Part]) -> Prompt:
         items: list[_Item] = []
-        return self._expand(self._spell(parts, _count_images([{"content": parts}]), items), items)
+        messages = [{"content": parts}]
+        prompt = self._expand(self._spell(parts, _count_images(messages), items), items)
+        return self._with_timestamps(prompt, messages)
+
+    def _with_timestamps(self, prompt: Prompt, messages: Sequence[Message]) -> Prompt:
+        """As in VILA, they are of the last video."""
+        videos = [part for part in media_in(messages) if isinstance(part, Video)]
+        if not videos:
+            return prompt
+        timestamps = Timestamps.of(self.layout.config, videos[-1].length / videos[-1].fps)
+        return replace(prompt, reply_filter=timestamps or prompt.reply_filter)
 
     def _spell(self, parts: Sequence[Part], images: int, items: list[_Item]) -> str:
         """The text, with a token for each of the items that it adds to `items`."""
@@ -153,7 +165,7 @@ def _pixels(processor: Any, pieces: Sequence[Image.Image]) -> Tensor:
     return processor(images=list(pieces), return_tensors="pt")["pixel_values"]
 
 
-def _image_processor(layout: Layout, settings: Settings) -> Any:
+def _image_processor(layout: VilaLayout, settings: Settings) -> Any:
     path, side = layout.tower / "preprocessor_config.json", settings.tower.image_size
     stored = read_json(path)
     if settings.scales:

@@ -1,0 +1,1 @@
+"""Model cards: the `README.md` that the Hub shows, with the metadata at its top."""

@@ -1,0 +1,1 @@
+"""One forward pass for a batch of sequences."""

@@ -1,0 +1,60 @@
+"""What vLLM makes of stored layers: which it joins, and which it cannot take packed."""
+
+import re
+
+# They run these as one layer each.
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    **dict.fromkeys(("w1", "w3"), "w13"),
+    **dict.fromkeys(("q_a_proj", "kv_a_proj_with_mqa"), "fused_qkv_a_proj"),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), "in_proj_qkvz"),
+    **dict.fromkeys(("in_proj_b", "in_proj_a"), "in_proj_ba"),
+}
+# The ends of the names of linears that vLLM builds in float, whatever a checkpoint declares.
+_ALWAYS_FLOAT = (
+    *("indexer.wk", "weights_proj", "input_mix_weight_down", "input_mix_weight_up"),
+    *("compressor.kv_proj", "compressor.gate_proj", "compressor.wkv", "compressor.wgate"),
+)
+# BLOOM's loader rearranges the weight.
+_FLOAT_BY_TYPE = {"bloom": ("query_key_value",)}
+# The model types of which it loads no layout that packs most weights.
+UNPACKABLE_TYPES = ("aria", "falcon_mamba", "jamba", "mamba", "zamba2")
+# Experts whose hidden size is a multiple of this take its Marlin kernel.
+EXPERT_TILE = 128
+_EXPERTS = re.compile(r"(.*\.experts)(?:\.\d+\.\w+)?")
+
+
+def leaf(layer: str) -> str:
+    return layer.rpartition(".")[2]
+
+
+def is_in_block(layer: str) -> bool:
+    return any(part.isdigit() for part in layer.split("."))
+
+
+def experts_of(layer: str) -> str | None:
+    """The module of experts that `layer` is, or is a projection in."""
+    found = _EXPERTS.fullmatch(layer)
+    return found[1] if found else None
+
+
+def as_run(layer: str) -> str:
+    """The module that a stored layer becomes part of."""
+    last = leaf(layer)
+    return experts_of(layer) or layer.removesuffix(last) + _FUSED.get(last, last)
+
+
+def must_be_float(model_type: object, layer: str) -> bool:
+    ends = (*_ALWAYS_FLOAT, *_FLOAT_BY_TYPE.get(str(model_type), ()))
+    return f".{layer}".endswith(tuple(f".{end}" for end in ends))
+
+
+def marlin_misreads(hidden: int, intermediate: int, group_size: int) -> bool:
+    """It orders the steps of gate and up by whether the inputs of *down* are one group."""
+    return hidden % EXPERT_TILE == 0 and (hidden == group_size) != (intermediate == group_size)
+
+
+def as_prefixed(layer: str) -> str:
+    """vLLM puts a multimodal model's parts the other way round than transformers."""
+    return layer.replace("model.language_model.", "language_model.model.", 1)

@@ -1,0 +1,124 @@
+"""What a mixture does around its experts' products, in Triton. None of it waits for the host."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from saliq.kernels.fused_ops.gpu_attention import await_inputs
+
+_CHANNELS, _FEW_PAIRS, _MANY_PAIRS = 1024, 128, 2048
+
+
+@triton.jit
+def _route(  # type: ignore[no-untyped-def]
+    logits, shares, choices, experts: tl.constexpr, top_k: tl.constexpr, normalizes: tl.constexpr,
+    padded: tl.constexpr, padded_k: tl.constexpr, overlaps: tl.constexpr,
+):  # fmt: skip
+    await_inputs(overlaps)
+    token, each, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, padded), tl.arange(0, padded_k)
+    scores = tl.load(logits + token * experts + each, each < experts, float("-inf")).to(tl.float32)
+    weights = tl.exp(scores - tl.max(scores, 0))
+    total = tl.sum(weights, 0)
+    left = tl.where(each < experts, tl.where(weights >= 0, weights, 0.0), -1.0)
+    best, chosen = tl.zeros((padded_k,), tl.float32), tl.zeros((padded_k,), tl.int64)
+    for rank in tl.static_range(top_k):
+        weight, expert = tl.max(left, 0, return_indices=True)
+        best, chosen = (
+            tl.where(ranks == rank, weight, best),
+            tl.where(ranks == rank, expert, chosen),
+        )
+        left = tl.where(each == expert, -1.0, left)
+    best /= total
+    if normalizes:
+        best /= tl.sum(best, 0)
+    tl.store(shares + token * top_k + ranks, best, ranks < top_k)
+    # ptxas drops that test for NaN, and such a token may then choose padding. Its shares show it.
+    tl.store(choices + token * top_k + ranks, tl.minimum(chosen, experts - 1), ranks < top_k)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _sort(choices, bounds, places, pairs, block: tl.constexpr, overlaps: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A counting sort, with a program for each expert. The last has the pairs that choose none."""
+    await_inputs(overlaps)
+    expert, last = tl.program_id(0), tl.num_programs(0) - 1
+    counts = tl.zeros((block,), tl.int32)
+    for start in range(0, pairs, block):
+        some = start + tl.arange(0, block)
+        counts += (tl.load(choices + some, some < pairs, last) < expert).to(tl.int32)
+    place = tl.sum(counts, 0)
+    tl.store(bounds + expert, place)
+    for start in range(0, pairs, block):
+        some = start + tl.arange(0, block)
+        is_ours = tl.minimum(tl.load(choices + some, some < pairs, -1), last) == expert
+        tl.store(places + some, place + tl.cumsum(is_ours.to(tl.int32), 0) - 1, is_ours)
+        place += tl.sum(is_ours.to(tl.int32), 0)
+
+
+@triton.jit
+def _spread(  # type: ignore[no-untyped-def]
+    x, places, out, width, top_k: tl.constexpr, block: tl.constexpr, overlaps: tl.constexpr
+):
+    await_inputs(overlaps)
+    token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    values = tl.load(x + token * width + channels, channels < width)
+    for rank in tl.static_range(top_k):
+        place = tl.load(places + token * top_k + rank).to(tl.int64)
+        tl.store(out + place * width + channels, values, channels < width)
+
+
+@triton.jit
+def _collect(  # type: ignore[no-untyped-def]
+    outputs, places, shares, out, width,
+    top_k: tl.constexpr, block: tl.constexpr, overlaps: tl.constexpr,
+):  # fmt: skip
+    await_inputs(overlaps)
+    token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
+    sums = tl.zeros((block,), tl.float32)
+    for rank in tl.static_range(top_k):
+        place = tl.load(places + token * top_k + rank).to(tl.int64)
+        values = tl.load(outputs + place * width + channels, channels < width, 0.0)
+        sums += tl.load(shares + token * top_k + rank).to(tl.float32) * values.to(tl.float32)
+    tl.store(out + token * width + channels, sums, channels < width)
+
+
+@dataclass
+class TritonMixtureOps:
+    options: dict[str, Any]
+
+    def route(
+        self, logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        tokens, experts = logits.shape
+        shares = logits.new_empty((tokens, top_k), dtype=dtype)
+        choices = logits.new_empty((tokens, top_k), dtype=torch.long)
+        _route[(tokens,)](
+            logits.contiguous(), shares, choices, experts, top_k, normalizes,
+            triton.next_power_of_2(experts), triton.next_power_of_2(top_k),
+            num_warps=1, **self.options,
+        )  # fmt: skip
+        return shares, choices
+
+    def spread(self, x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+        (tokens, top_k), width, pairs = choices.shape, x.shape[1], choices.numel()
+        bounds = x.new_empty(experts + 1, dtype=torch.int32)
+        places, out = bounds.new_empty(choices.shape), x.new_empty((pairs, width))
+        block, warps = (_FEW_PAIRS, 1) if pairs <= _FEW_PAIRS else (_MANY_PAIRS, 8)
+        _sort[(experts + 1,)](
+            choices.contiguous(), bounds, places, pairs, block, num_warps=warps, **self.options
+        )
+        _spread[tokens, triton.cdiv(width, _CHANNELS)](
+            x.contiguous(), places, out, width, top_k, _CHANNELS, **self.options
+        )
+        return out, bounds, places
+
+    def collect(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        (tokens, top_k), width = places.shape, outputs.shape[1]
+        out = outputs.new_empty((tokens, width))
+        _collect[tokens, triton.cdiv(width, _CHANNELS)](
+            outputs, places, shares.contiguous(), out, width, top_k, _CHANNELS, **self.options
+        )
+        return out

@@ -1,0 +1,96 @@
+"""A product to be done, and a kernel that can do it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from saliq.kernels import bit_widths, layouts
+from saliq.kernels.weight import KernelWeight
+
+# Takes `[..., in]`, the weight, and the bias or the experts' bounds. The result is never a view,
+# which autograd would forbid LoRA layers to change in place.
+Multiply = Callable[[Tensor, KernelWeight, Tensor | None], Tensor]
+# Gives the dense `[out, in]`.
+Expand = Callable[[KernelWeight, torch.dtype], Tensor]
+
+_exact = ContextVar("exact", default=os.environ.get("SALIQ_EXACT", "") not in ("", "0"))
+
+
+@contextmanager
+def exact() -> Iterator[None]:
+    """In this thread, keep CPU kernels from rounding activations to 8 bits."""
+    token = _exact.set(True)
+    try:
+        yield
+    finally:
+        _exact.reset(token)
+
+
+def is_exact() -> bool:
+    return _exact.get()
+
+
+class Kernel(NamedTuple):
+    name: str
+    multiply: Multiply
+    expand: Expand | None = None
+    takes_experts: bool = False
+
+
+class Candidate(NamedTuple):
+    toolchain: str
+    build: Callable[[], Kernel]
+
+
+class MatmulSpec(NamedTuple):
+    """All that the choice of a kernel depends on."""
+
+    device: torch.device
+    step_dtype: torch.dtype
+    layout: str
+    out_features: int
+    in_features: int
+    group_width: int
+    rows: int
+    dtype: torch.dtype
+    experts: int = 0  # none for an ordinary product
+    exact: bool = False
+
+    @classmethod
+    def of(
+        cls, weight: KernelWeight, rows: int, dtype: torch.dtype, experts: int = 0
+    ) -> "MatmulSpec":
+        device = weight.tensors[0].device
+        return cls(
+            device, weight.step_dtype, *weight.description, rows, dtype, experts, _exact.get()
+        )
+
+    @property
+    def bits(self) -> int:
+        return bit_widths.BITS.get(self.layout, 4)
+
+    @property
+    def panels(self) -> int:
+        return -(-self.out_features // layouts.PANEL)
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.in_features // layouts.CHUNK)
+
+    @property
+    def span(self) -> int:
+        return layouts.span(self.group_width, self.in_features)
+
+    @property
+    def typical_rows(self) -> int:
+        """The rows that one weight meets: an expert's share, if they were spread evenly."""
+        return -(-self.rows // max(self.experts, 1))
+
+    def row_tiles(self, height: int) -> int:
+        """Enough tiles of `height` rows, however the rows fall among the experts."""
+        return min(self.rows, -(-self.rows // height) + max(self.experts - 1, 0))

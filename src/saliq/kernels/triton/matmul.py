@@ -1,0 +1,238 @@
+"""Triton kernels for `records`, and for the other widths. They take any dtype, on any GPU."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from saliq.kernels.layouts import CHUNK, CODE_BYTES, PANEL, SPAN_BYTES, STRIP, span
+from saliq.kernels.spec import MatmulSpec, Multiply
+from saliq.kernels.triton.unpacking import interleaved_weights
+from saliq.kernels.weight import KernelWeight
+
+_PANEL, _STRIP, _CHUNK = tl.constexpr(PANEL), tl.constexpr(STRIP), tl.constexpr(CHUNK)
+_CODE_BYTES, _SPAN_BYTES = tl.constexpr(CODE_BYTES), tl.constexpr(SPAN_BYTES)
+# Programs wanted on each multiprocessor before the inputs are no longer split.
+_OCCUPANCY = 4
+_MAX_SPLIT = 8
+
+
+@triton.jit
+def _nibble(words: tl.tensor, place: tl.constexpr) -> tl.tensor:
+    # As the mantissa of 2**23, a code becomes a float without the slow conversion.
+    return ((words >> 4 * place) & 15 | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _nibbles_of_output(words: tl.tensor, odd: tl.constexpr) -> tl.tensor:
+    lower = tl.join(_nibble(words, odd), _nibble(words, odd + 4))
+    return tl.join(lower, tl.join(_nibble(words, odd + 2), _nibble(words, odd + 6)))
+
+
+@triton.jit
+def _record_weights(
+    records: tl.tensor, index: tl.tensor, SPAN: tl.constexpr, BFLOAT_STEPS: tl.constexpr
+) -> tl.tensor:
+    """The `index`th four records, exactly, as float32 `[64 outputs, 128 inputs]`."""
+    SPANS: tl.constexpr = _CHUNK // SPAN
+    RECORD: tl.constexpr = _CODE_BYTES + SPANS * _SPAN_BYTES
+    start = records + index.to(tl.int64) * (4 * RECORD)
+
+    pairs, places = tl.arange(0, 32), tl.arange(0, 32)
+    rows = pairs // 8 * (RECORD // 4) + pairs % 8 * 16
+    columns = places // 16 * 128 + places % 16
+    words = tl.load(start.to(tl.pointer_type(tl.int32)) + rows[:, None] + columns[None, :])
+    nibbles = tl.join(_nibbles_of_output(words, 0), _nibbles_of_output(words, 1))
+    # From (pair, half, member, word, second, upper, odd) to the order of outputs and inputs.
+    codes = nibbles.reshape(32, 2, 4, 4, 2, 2, 2).permute(0, 6, 1, 3, 5, 2, 4)
+
+    outputs = tl.arange(0, _PANEL)[:, None]
+    spans = outputs // _STRIP * RECORD + _CODE_BYTES + tl.arange(0, SPANS)[None, :] * _SPAN_BYTES
+    zeros = tl.load(start + spans + 2 * _STRIP + outputs % _STRIP).to(tl.float32) + 8388608.0
+    bits = tl.load(start.to(tl.pointer_type(tl.int16)) + spans // 2 + outputs % _STRIP)
+    if BFLOAT_STEPS:
+        steps = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        steps = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    levels = codes.reshape(_PANEL, SPANS, SPAN) - zeros[:, :, None]
+    return (levels * steps[:, :, None]).reshape(_PANEL, _CHUNK)
+
+
+@triton.jit
+def _weights(
+    codes: tl.tensor,
+    steps: tl.tensor,
+    zeros: tl.tensor,
+    panel: tl.tensor,
+    chunk: tl.tensor,
+    in_features: int,
+    BITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BFLOAT_STEPS: tl.constexpr,
+) -> tl.tensor:
+    if BITS == 4:
+        index = panel * tl.cdiv(in_features, _CHUNK) + chunk
+        weights = _record_weights(codes, index, SPAN, BFLOAT_STEPS)
+    else:
+        weights = interleaved_weights(codes, steps, zeros, panel, chunk, in_features, SPAN, BITS)
+    return weights
+
+
+@triton.jit
+def _find_rows(
+    bounds: tl.tensor,
+    tile: tl.tensor,
+    rows: int,
+    experts: int,
+    ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The expert, first row and end of its rows, when each expert's rows have their own tiles."""
+    each = tl.arange(0, EXPERTS)
+    firsts = tl.minimum(tl.maximum(tl.load(bounds + tl.minimum(each, experts)), 0), rows)
+    ends = tl.minimum(tl.maximum(tl.load(bounds + tl.minimum(each + 1, experts)), firsts), rows)
+    own = ((ends - firsts + ROWS - 1) // ROWS).to(tl.int32)
+    within = tile - (tl.cumsum(own, 0) - own)
+    found = (within >= 0) & (within < own)
+    return (
+        tl.sum(tl.where(found, each, 0)),
+        tl.sum(tl.where(found, firsts + within * ROWS, 0)),
+        tl.sum(tl.where(found, ends, 0)),
+    )
+
+
+@triton.jit(do_not_specialize=["rows", "experts", "row_tiles"])
+def _product(
+    x: tl.tensor,
+    codes: tl.tensor,
+    steps: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    bounds: tl.tensor,
+    result: tl.tensor,
+    rows: int,
+    experts: int,
+    row_tiles: int,
+    in_features: int,
+    out_features: int,
+    ROWS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BFLOAT_STEPS: tl.constexpr,
+) -> None:
+    """Writes `result[split, rows, out]`. A program has one panel, and one split of the inputs."""
+    tile, panel = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    if bounds is None:
+        expert, first, end = 0, tile.to(tl.int64) * ROWS, rows
+    else:
+        expert, first, end = _find_rows(bounds, tile, rows, experts, ROWS, EXPERTS)
+    if first >= end:
+        return
+    own_rows = first + tl.arange(0, ROWS)
+    chunks = tl.cdiv(in_features, _CHUNK)
+    stored = expert * tl.cdiv(out_features, _PANEL) + panel
+
+    sums = tl.zeros((_PANEL, ROWS), tl.float32)
+    for chunk in range(chunks * split // splits, chunks * (split + 1) // splits):
+        inputs = chunk * _CHUNK + tl.arange(0, _CHUNK)
+        inside = (own_rows < end)[None, :] & (inputs < in_features)[:, None]
+        values = tl.load(x + own_rows[None, :] * in_features + inputs[:, None], inside, 0.0)
+        weights = _weights(
+            codes, steps, zeros, stored, chunk, in_features, BITS, SPAN, BFLOAT_STEPS
+        )
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+
+    outputs = panel * _PANEL + tl.arange(0, _PANEL)
+    if bias is not None:
+        biased = tl.where(split == 0, out_features, 0)
+        sums += tl.load(bias + outputs, outputs < biased, 0.0).to(tl.float32)[:, None]
+    places = (split * rows + own_rows)[None, :] * out_features + outputs[:, None]
+    tl.store(result + places, sums, (own_rows < end)[None, :] & (outputs < out_features)[:, None])
+
+
+@triton.jit
+def _expand(
+    codes: tl.tensor,
+    steps: tl.tensor,
+    zeros: tl.tensor,
+    dense: tl.tensor,
+    in_features: int,
+    out_features: int,
+    BITS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BFLOAT_STEPS: tl.constexpr,
+) -> None:
+    chunks = tl.cdiv(in_features, _CHUNK)
+    panel, chunk = tl.program_id(0) // chunks, tl.program_id(0) % chunks
+    outputs = panel.to(tl.int64) * _PANEL + tl.arange(0, _PANEL)[:, None]
+    inputs = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
+    inside = (outputs < out_features) & (inputs < in_features)
+    weights = _weights(codes, steps, zeros, panel, chunk, in_features, BITS, SPAN, BFLOAT_STEPS)
+    tl.store(dense + outputs * in_features + inputs, weights, inside)
+
+
+def _tensors(weight: KernelWeight) -> tuple[Tensor | None, ...]:
+    """Codes, steps and zero points. Records hold all three."""
+    return (*weight.tensors, None, None)[:3]
+
+
+def _description(weight: KernelWeight) -> dict[str, int]:
+    width = weight.group_width
+    return {
+        "in_features": weight.in_features,
+        "out_features": weight.out_features,
+        "BITS": weight.bits,
+        "SPAN": span(width, weight.in_features) if weight.bits == 4 else width,
+        "BFLOAT_STEPS": weight.step_dtype == torch.bfloat16,
+    }
+
+
+def expand(weight: KernelWeight, dtype: torch.dtype) -> Tensor:
+    codes = weight.tensors[0]
+    dense = codes.new_empty(weight.out_features, weight.in_features, dtype=dtype)
+    programs = len(codes) * triton.cdiv(weight.in_features, CHUNK)
+    with torch.cuda.device_of(codes):
+        _expand[(programs,)](*_tensors(weight), dense, **_description(weight))
+    return dense
+
+
+def _multiply(
+    spec: MatmulSpec, height: int, split: int, x: Tensor, weight: KernelWeight, extra: Tensor | None
+) -> Tensor:
+    rows, experts, row_tiles = spec.rows, spec.experts, spec.row_tiles(height)
+    extra = None if extra is None else extra.contiguous()
+    allocate = x.new_zeros if experts else x.new_empty
+    shape = (*x.shape[:-1], weight.out_features)
+    result = allocate((split, *shape), dtype=torch.float32) if split > 1 else allocate(shape)
+    with torch.cuda.device_of(x):
+        _product[(row_tiles * spec.panels, split)](
+            x.contiguous(),
+            *_tensors(weight),
+            *((None, extra) if experts else (extra, None)),
+            result,
+            rows,
+            experts,
+            row_tiles,
+            ROWS=height,
+            EXPERTS=triton.next_power_of_2(max(experts, 1)),
+            num_stages=2,
+            **_description(weight),
+        )
+    # Atomic additions would save this pass, but their order would vary from run to run.
+    return result.sum(0, dtype=torch.float32).to(x.dtype) if split > 1 else result
+
+
+def tiling(spec: MatmulSpec, processors: int) -> tuple[int, int]:
+    """The rows of a tile, and the programs that share its inputs."""
+    tallest = 16 if spec.dtype == torch.float32 else 64
+    height = min(max(triton.next_power_of_2(spec.typical_rows), 16), tallest)
+    programs = spec.row_tiles(height) * spec.panels
+    return height, max(min(_OCCUPANCY * processors // programs, spec.chunks // 4, _MAX_SPLIT), 1)
+
+
+def product(spec: MatmulSpec, height: int, split: int) -> Multiply:
+    return functools.partial(_multiply, spec, height, split)

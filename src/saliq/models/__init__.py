@@ -1,1 +1,0 @@
-"""Everything that knows how transformers builds, stores and runs a model."""

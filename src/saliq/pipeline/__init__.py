@@ -1,1 +1,0 @@
-"""The quantization job: plan, block loop, journal and report."""

@@ -1,0 +1,1 @@
+"""The job of `saliq quantize`. `job.py` has it on one page."""

@@ -1,0 +1,150 @@
+"""The passes through the model that a recipe calls for. Every rank makes them all.
+
+An effort with a baseline first makes the baseline's result. It then makes its own, guided by the
+Fisher pass, and keeps that only if its held-out KL is lower.
+"""
+
+import contextlib
+import copy
+import gc
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from saliq.calibration import Calibration
+from saliq.core.divergence import Comparison
+from saliq.core.exhaustion import is_out_of_memory
+from saliq.quantization.blocks.loop import BlockLoop
+from saliq.quantization.memory import budget, fitting
+from saliq.quantization.memory.footprint import Footprint, Tokens
+from saliq.quantization.plan import mix, widths
+from saliq.quantization.resume.journal import GUIDED_FOLDER, Journal, intact_record, write_record
+from saliq.quantization.run import Run
+from saliq.quantization.sensitivity.fisher_pass import FisherPass
+from saliq.recipe.efforts import Effort
+
+_BASELINE_FILE = "baseline.json"
+_TYPES_FILE = "types.json"
+
+
+class Worker:
+    """Fits one rank's run to its memory, and holds it to that."""
+
+    def __init__(self, run: Run) -> None:
+        """The run's chunking has the largest sizes to use, and is replaced by one that fits."""
+        self._run, device, world = run, run.device, run.world
+        limits = budget.read_limits(run.max_memory, device)
+        share, on_device = budget.host_share(world), budget.ranks_on_device(world, device)
+        self._budget = budget.Budget.of(limits, device, share, on_device)
+        tokens = Tokens.of(run.calibration, world.size)
+        self.footprint = Footprint(run.source, run.plan, tokens, device)
+        own = fitting.fit(self.footprint, self._budget, run.chunking, run.is_resuming)
+        # All must cut the rows into the same batches.
+        run.chunking = replace(own, batch_tokens=min(world.gather(own.batch_tokens)))
+
+    def solve(self) -> Run:
+        """Returns the pass to keep. If memory runs out, it goes on from the last finished block."""
+        with budget.capped(self._run.device, self._budget.limits.device):
+            while True:
+                try:
+                    return self._attempt()
+                except Exception as error:
+                    if not (is_out_of_memory(error) and self._shrink()):
+                        raise
+                gc.collect()
+                torch.cuda.empty_cache()
+
+    def _attempt(self) -> Run:
+        run = self._run
+        is_tight = self.footprint.peak(run.chunking).device > self._budget.planned.device // 2
+        with contextlib.ExitStack() as stack:
+            if is_tight or not run.chunking.overlaps_io:
+                stack.enter_context(budget.without_fragments(run.device))
+            return Passes(run).run()
+
+    def _shrink(self) -> bool:
+        """Several ranks cannot: the other ranks are somewhere inside the block."""
+        run, footprint = self._run, self.footprint
+        smaller = run.chunking.shrunk(footprint.tokens.longest_row, footprint.must_wait_in_block)
+        if smaller is None or run.world.size > 1:
+            return False
+        run.chunking = smaller
+        run.progress.note(f"Memory ran out. Going on {smaller.described()}.")
+        return True
+
+
+def _kl(run: Run) -> float:
+    return sum(run.scores.values(), Comparison()).kl
+
+
+class Passes:
+    def __init__(self, run: Run) -> None:
+        self._run = copy.copy(run)  # Its plan may get widths, which another attempt chooses anew.
+        self._fisher_pass = FisherPass(run)
+
+    def run(self) -> Run:
+        run, effort = self._run, self._run.plan.effort
+        if run.recipe.needs_fisher_pass and (run.plan.mix or run.plan.measures_sensitivity):
+            self._fisher_pass.run()
+        if run.plan.measures_sensitivity and run.plan.mix:
+            run.plan = mix.with_types(run.plan, self._measured_types())
+        elif run.plan.measures_sensitivity:
+            run.plan = widths.with_widths(run.source, run.plan, self._fisher_pass.sensitivity())
+        if effort.baseline is not None:
+            return self._against(effort.baseline)
+        return self._block_pass(effort, run.calibration, run.work)
+
+    def _measured_types(self) -> dict[str, str]:
+        """They are kept, since finished blocks can be read only in the types that they have."""
+        run, path = self._run, self._run.work / _TYPES_FILE
+        record = run.world.broadcast(intact_record(path) if run.world.is_leader else None)
+        if record is None:
+            types = mix.measured_types(run.plan, self._fisher_pass.sensitivity())
+            record = {"types": types, "digests": {}}
+            if run.world.is_leader:
+                write_record(path, record)
+        return dict(record["types"])
+
+    def _block_pass(self, effort: Effort, calibration: Calibration, folder: Path) -> Run:
+        run, world = self._run.for_pass(effort, calibration, folder), self._run.world
+        if world.is_leader:
+            folder.mkdir(exist_ok=True)
+        run.records = world.broadcast(Journal(folder).recover() if world.is_leader else [])
+        if done := len(run.records):
+            run.progress.note(f"Resuming after block {done} of {len(run.source.blocks)}.")
+        run.scores = BlockLoop(run, self._fisher_pass).run()
+        return run
+
+    def _baseline(self, effort: Effort) -> Run:
+        calibration = self._run.calibration
+        fewer = replace(calibration, rows=calibration.rows[: effort.samples])
+        return self._block_pass(effort, fewer, self._run.work)
+
+    def _against(self, baseline: Effort) -> Run:
+        run, world, note = self._run, self._run.world, self._run.progress.note
+        first, path = None, run.work / _BASELINE_FILE
+        to_beat = world.broadcast(intact_record(path) if world.is_leader else None)
+        if to_beat is None:
+            note(f"First the {baseline.name} result, which is the one to beat.")
+            first = self._baseline(baseline)
+            if not any(score.tokens for score in first.scores.values()):
+                note("The model makes no predictions to compare, so that result stands.")
+                return first
+            to_beat = {"kl": _kl(first), "digests": {}}
+            if world.is_leader:
+                run.watch.check()
+                write_record(path, to_beat)
+        if not (run.plan.measures_sensitivity or run.plan.mix):  # Otherwise it has run already.
+            self._fisher_pass.run()
+        note("Quantizing again, guided by those measurements.")
+        guided = self._block_pass(run.plan.effort, run.calibration, run.work / GUIDED_FOLDER)
+        is_better = _kl(guided) < to_beat["kl"]
+        name = "guided" if is_better else baseline.name
+        note(
+            f"Held-out KL is {_kl(guided):.4g} against the {baseline.name} {to_beat['kl']:.4g}, "
+            f"so the {name} result is kept."
+        )
+        kept = guided if is_better else first or self._baseline(baseline)
+        kept.trial = {"standard_kl": to_beat["kl"], "guided_kl": _kl(guided), "kept": name}
+        return kept

@@ -1,0 +1,1 @@
+"""`--fit`: the ways to store a model, and the memory in which an engine runs each."""

@@ -1,0 +1,1 @@
+"""Fitting a run to its memory and its disk."""

@@ -1,0 +1,1 @@
+"""Which layer gets which scheme, and in which format."""

@@ -1,0 +1,1 @@
+"""Gradients: which errors the model feels."""

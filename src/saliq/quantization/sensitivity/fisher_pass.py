@@ -1,0 +1,289 @@
+"""One pass through the original model and back, to learn which errors its predictions feel.
+
+The gradient that goes back is that of a random change of the logits, drawn so that its moments
+are the curvature of the KL (the Fisher information). One block is in memory at a time. The way
+forward is redone after an interruption; the way back goes on from the last stored gradients.
+"""
+
+import contextlib
+import math
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from saliq.conversion.staging import write_tensors
+from saliq.core.errors import first_line
+from saliq.core.files import file_digest, read_json
+from saliq.core.torch_compat import tree_flatten, tree_map_only, tree_unflatten
+from saliq.formats.layout import Tensors
+from saliq.hf.paused_forward import Entering, Finished, first_tensor, standing_in
+from saliq.hf.skeleton import Block
+from saliq.quantization.blocks.batching import MODEL_BAND, gradient_batches, gradient_rows
+from saliq.quantization.blocks.forward import BlockForward, walking
+from saliq.quantization.blocks.streams import Batch
+from saliq.quantization.memory.paging import Pager
+from saliq.quantization.resume.journal import intact_record, read_tensors, write_record
+from saliq.quantization.resume.snapshots import CatchUp, Snapshots
+from saliq.quantization.run import Run
+from saliq.quantization.sensitivity.gradients import (
+    GradientMoments,
+    GradientTape,
+    NoGradientError,
+    Tap,
+    pulled_back,
+)
+from saliq.quantization.sensitivity.meter import SensitivityMeter
+from saliq.quantization.sensitivity.tables import (
+    AT_EMBEDDINGS,
+    AT_HEAD,
+    TableMoments,
+    table_sensitivity,
+)
+from saliq.source.walk import release_heap
+from saliq.structure.probe import copied
+
+_TOKENS_AT_ONCE = 32
+
+
+class _Shelved:
+    """What a block was given. The hidden states wait in a file; masks and the like are shared."""
+
+    def __init__(self, entry: Entering, path: Path) -> None:
+        self._block, self._path = entry.block, path
+        leaves, self._layout = tree_flatten((entry.args, entry.kwargs))
+        # Casting is left to the device, here and below: a move that casts does so on the host.
+        states = {
+            str(place): leaf.bfloat16().contiguous().cpu()
+            for place, leaf in enumerate(leaves)
+            if isinstance(leaf, Tensor)
+            and (leaf.shape, leaf.dtype) == (entry.hidden.shape, torch.float32)
+        }
+        self._rest = [None if str(place) in states else leaf for place, leaf in enumerate(leaves)]
+        save_file(states, path)
+
+    def take(self, device: torch.device) -> Entering:
+        leaves = copied(self._rest)
+        for place, states in load_file(self._path).items():
+            leaves[int(place)] = states.to(device).float()
+        self._path.unlink()
+        return Entering(self._block, *tree_unflatten(leaves, self._layout))
+
+
+def _with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
+    """`structure` with a copy of `tensor` in its place, and the leaf that the copy comes from."""
+    leaf = tensor.detach().requires_grad_()
+    return tree_map_only(Tensor, lambda t: leaf.clone() if t is tensor else t, structure), leaf
+
+
+def _random_change(logits: Tensor, random: torch.Generator) -> Tensor:
+    """With the covariance `diag(p) - ppᵀ`. Random signs give it with less noise than labels do."""
+    change = torch.empty_like(flat := logits.detach().flatten(0, -2))
+    for part, own in zip(change.split(_TOKENS_AT_ONCE), flat.split(_TOKENS_AT_ONCE), strict=True):
+        chances = own.softmax(-1)
+        part.bernoulli_(0.5, generator=random).mul_(2).sub_(1).mul_(chances.sqrt())
+        part.addcmul_(chances, part.sum(-1, keepdim=True), value=-1)
+    return change.view(logits.shape)
+
+
+class FisherPass:
+    def __init__(self, run: Run) -> None:
+        self._run, self._source, self._plan = run, run.source, run.plan
+        self._effort = run.plan.effort
+        self._device, self._world, self._progress = run.device, run.world, run.progress
+        self._rows = min(self._effort.fisher_rows, len(run.calibration.rows))
+        self._folder = run.survey
+        self._snapshots = Snapshots(self._folder, batch_tokens=1)
+        self._shelved: dict[tuple[int, int], _Shelved] = {}
+        self._catch_up = CatchUp(worked=0.0)
+        self._has_warned = False
+        self._at_head: TableMoments | None = None
+
+    def _path(self, block: Block, part: str) -> Path:
+        return self._folder / f"found-{block.index:05d}.{part}"
+
+    def moments(self, block: Block) -> dict[str, Tensor]:
+        """Of the gradient at the outputs of the block's linears, as `Bands` has them."""
+        return read_tensors(self._path(block, "moments"))
+
+    def table_moments(self) -> dict[str, Tensor]:
+        """Empty if the recipe has no such pass."""
+        if not self._run.recipe.needs_fisher_pass:
+            return {}
+        first, last = self._source.blocks[0], self._source.blocks[-1]
+        return {
+            AT_EMBEDDINGS: self.moments(first)[AT_EMBEDDINGS],
+            AT_HEAD: self.moments(last)[AT_HEAD],
+        }
+
+    def run(self) -> None:
+        is_leader, blocks = self._world.is_leader, self._source.blocks
+        left, snapshot = self._world.broadcast(self._recover() if is_leader else (0, None))
+        if left:
+            self._progress.note("Measuring which errors the model's predictions feel.")
+            self._go_through(blocks[:left], snapshot)
+
+    def sensitivity(self) -> dict[str, float]:
+        """By linear or module of experts, once `run` has made or checked every record."""
+        sensitivity: dict[str, float] = {}
+        for block in self._source.blocks if self._world.is_leader else ():
+            found = read_json(self._path(block, "json"))["damage"]
+            sensitivity |= {block.path(name): value for name, value in found.items()}
+        if self._plan.mix and self._world.is_leader:
+            moments, rows = self.table_moments(), gradient_rows(self._run, self._rows)
+            for table in self._plan.tables:
+                for_each_token = table_sensitivity(self._run, table, moments)
+                sensitivity[table.name] = for_each_token * sum(map(len, rows))
+        return self._world.broadcast(sensitivity)
+
+    def _recover(self) -> tuple[int, dict[str, Any] | None]:
+        """How many blocks are left, and the record of the gradients at the end of those."""
+        blocks = self._source.blocks
+        lacking = [block.index for block in blocks if not intact_record(self._path(block, "json"))]
+        if not lacking:
+            return 0, None
+        snapshot = self._snapshots.latest(self._rows)
+        if snapshot is not None and (left := len(blocks) - snapshot["blocks"]) > lacking[-1]:
+            return left, snapshot
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.mkdir(parents=True)
+        return len(blocks), None
+
+    def _go_through(self, blocks: list[Block], snapshot: dict[str, Any] | None) -> None:
+        batches, count = gradient_batches(self._run, self._rows), len(self._source.blocks)
+        with walking(self._run, batches) as walk:
+            for batch in batches:
+                batch.resume()
+            for block, tensors in walk.through(blocks):
+                self._go_forward(block, tensors, batches, is_last=block is blocks[-1])
+            walk.lend_outer(head=snapshot is None)
+            gradients = {}
+            self._at_head = TableMoments(self._run) if self._plan.mix and not snapshot else None
+            for batch in batches:
+                if snapshot is None:
+                    gradients[batch.index] = self._last_gradient(batch)
+                else:
+                    stored = self._snapshots.read(snapshot, batch.index, forwards=1)
+                    gradients[batch.index] = stored[0].to(self._device)
+                batch.close()
+            self._progress.start(count - len(blocks), count)
+            for block, tensors in walk.through(blocks[::-1]):
+                self._go_back(block, tensors, gradients)
+
+    @contextlib.contextmanager
+    def _staged(self, block: Block, tensors: Tensors) -> Iterator[BlockForward]:
+        run = self._run
+        release_heap()
+        run.watch.check()
+        forward = BlockForward(run, block, tensors, [], Pager(run.chunking, run.device, run.work))
+        with forward.staged():
+            yield forward
+
+    def _go_forward(
+        self, block: Block, tensors: Tensors, batches: list[Batch], is_last: bool
+    ) -> None:
+        with self._staged(block, tensors) as forward:
+            multiply = GradientTape(forward, lambda *_: None).multiply
+            for batch in batches:
+                paused = batch.forwards[0]
+                path = self._folder / f"given-{block.index:05d}-{batch.index:05d}"
+                self._shelved[block.index, batch.index] = _Shelved(
+                    cast(Entering, paused.stop), path
+                )
+                with standing_in(block, forward.consumers, multiply):
+                    paused.resume()
+                if not is_last:
+                    paused.resume()
+
+    def _last_gradient(self, batch: Batch) -> Tensor:
+        """At the output of the last block, which `batch` is leaving."""
+        output = batch.outputs()[0]
+        random = torch.Generator(self._device).manual_seed(batch.index)
+        watching = self._at_head.watching_head() if self._at_head else contextlib.nullcontext()
+        with torch.enable_grad(), watching:
+            given, leaf = _with_stand_in(output, first_tensor(output))
+            logits = getattr(cast(Finished, batch.forwards[0].resume(given)).output, "logits", None)
+        if logits is None or not logits.requires_grad:
+            return torch.randn(leaf.shape, generator=random, device=self._device)
+        return pulled_back(logits, _random_change(logits, random), leaf)[0]
+
+    def _through_block(
+        self, forward: BlockForward, entry: Entering, gradient: Tensor, tap: Tap
+    ) -> Tensor:
+        tape = GradientTape(forward, tap)
+        try:
+            with tape.recording():
+                (args, kwargs), leaf = _with_stand_in((entry.args, entry.kwargs), entry.hidden)
+                output = first_tensor(entry.block.call(*args, **kwargs))
+                return tape.rewind(output, gradient, leaf)[0]
+        except NoGradientError as error:
+            if not self._has_warned:
+                self._progress.note(
+                    f"No gradient goes back through {entry.block.name} ({first_line(error)}). "
+                    "Such blocks are treated as at the standard effort."
+                )
+            self._has_warned = True
+            return gradient  # The residual stream carries it past the block.
+
+    def _snapshot_is_due(self, block: Block, gradients: dict[int, Tensor], seconds: float) -> bool:
+        catch_up = self._catch_up
+        catch_up.worked += seconds
+        catch_up.replay += seconds
+        size = sum(self._world.gather(sum(gradient.nbytes for gradient in gradients.values())))
+        if is_due := self._world.broadcast(block.index > 0 and catch_up.snapshot_is_due(size)):
+            catch_up.replay = 0.0
+        return is_due
+
+    def _tables_beside(self, block: Block) -> dict[str, TableMoments]:
+        """Their moments are stored with that block's."""
+        tables = {}
+        if self._plan.mix and block is self._source.blocks[0]:
+            tables[AT_EMBEDDINGS] = TableMoments(self._run)
+        if self._at_head is not None:
+            tables[AT_HEAD], self._at_head = self._at_head, None
+        return tables
+
+    def _go_back(self, block: Block, tensors: Tensors, gradients: dict[int, Tensor]) -> None:
+        started, done = time.perf_counter(), len(self._source.blocks) - block.index
+        with self._staged(block, tensors) as forward:
+            guided = []
+            if self._effort.model_gradients:
+                plain = [n for g in forward.groups if not g.is_routed for n in g.consumers]
+                guided = [name for name in plain if name not in forward.experts]
+            moments, meter = GradientMoments(forward, guided, MODEL_BAND), None
+            if self._plan.measures_sensitivity:
+                meter = SensitivityMeter(forward, self._plan.measured_scheme, self._effort)
+            tables = self._tables_beside(block)
+            for row, gradient in gradients.items():
+
+                def tap(name: str, inputs: Tensor, at_outputs: Tensor, row: int = row) -> None:
+                    moments.add(name, at_outputs, row)
+                    if meter is not None:
+                        meter.add(name, inputs, at_outputs)
+
+                entry = self._shelved.pop((block.index, row)).take(self._device)
+                gradients[row] = self._through_block(forward, entry, gradient, tap).nan_to_num(
+                    0, 0, 0
+                )
+                if AT_EMBEDDINGS in tables:
+                    tables[AT_EMBEDDINGS].add_gradient(gradients[row], entry.hidden)
+            found = {name: own.bfloat16() for name, own in moments.finish(self._effort).items()}
+            found |= {name: own.finish() for name, own in tables.items()}
+            sensitivity = meter.finish() if meter else {}
+        if self._snapshot_is_due(block, gradients, time.perf_counter() - started):
+            for row, gradient in gradients.items():
+                self._snapshots.add(done, row, [gradient.cpu()])
+            self._snapshots.collect(self._world)
+        if self._world.is_leader:
+            path = self._path(block, "moments")
+            write_tensors(path, {n: m.cpu() for n, m in found.items()})
+            measured = {name: value for name, value in sensitivity.items() if 0 < value < math.inf}
+            record = {"damage": measured, "digests": {path.name: file_digest(path)}}
+            write_record(self._path(block, "json"), record)
+            self._snapshots.commit(done)
+            self._progress.block_done(done)

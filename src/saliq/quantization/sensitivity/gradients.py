@@ -1,0 +1,148 @@
+"""Gradients through one block of the original model, taken at the outputs of its linears."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from saliq.core.exhaustion import is_out_of_memory
+from saliq.core.products import add_product, product
+from saliq.hf.paused_forward import standing_in
+from saliq.quantization.blocks.forward import BlockForward, ExpertsProjection, Projection
+from saliq.recipe.efforts import Effort
+from saliq.solver import output_feedback
+
+# Is given a layer's name, and its inputs and the gradient at its outputs, as `[tokens, width]`.
+Tap = Callable[[str, Tensor, Tensor], None]
+
+
+class NoGradientError(Exception):
+    """The model's code cannot be run backwards."""
+
+
+def pulled_back(outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+    """On this thread: autograd's own would need another cuBLAS workspace, and warn of it."""
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(outputs, leaves, gradient, materialize_grads=True)
+
+
+class _Tapped(torch.autograd.Function):
+    """Keeps the weight as it is stored, where autograd would keep a cast copy of every one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, _anchor: Tensor, weight: Tensor, bias: Any, *rest: Any
+    ) -> Tensor:
+        ctx.dtype, ctx.name, ctx.tap = rest
+        ctx.inputs, ctx.weight = inputs.detach(), weight
+        # Models change outputs in place, which autograd forbids of a view that is made here.
+        return Projection(weight.to(ctx.dtype), bias)(inputs).clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gradient = (t.reshape(-1, t.shape[-1]) for t in (ctx.inputs, gradients[0]))
+        ctx.tap(ctx.name, inputs, gradient.float())
+        earlier = None
+        if ctx.needs_input_grad[0]:
+            earlier = product(gradient.to(ctx.dtype), ctx.weight.to(ctx.dtype).T)
+            earlier = earlier.view(ctx.inputs.shape).to(ctx.inputs.dtype)
+        return earlier, ctx.weight.new_zeros((), dtype=torch.float32), *[None] * 5
+
+
+@dataclass(frozen=True)
+class _TappedExperts(ExpertsProjection):
+    multiply: Callable[[str, Tensor, Tensor, Tensor | None], Tensor]
+
+    def expert(self, stack: str, index: int) -> Any:
+        weight, bias = self.stacks[stack][index], self.bias(stack, index)
+        return lambda inputs: self.multiply(stack, inputs, weight, bias)
+
+
+class GradientTape:
+    """Runs a block's linears so that `tap` hears of each on the way back."""
+
+    def __init__(self, forward: BlockForward, tap: Tap) -> None:
+        self._forward = forward
+        self._tap = tap
+        # Ties every linear into the graph, whether or not its inputs are.
+        self._anchor = torch.zeros((), device=forward.device, requires_grad=True)
+
+    def _product(self, name: str, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _Tapped.apply(
+            inputs, self._anchor, weight, bias, self._forward.dtype, name, self._tap
+        )
+
+    def multiply(self, name: str, inputs: Tensor, *routing: Tensor) -> Tensor:
+        forward = self._forward
+        if (layout := forward.experts.get(name)) is None:
+            return self._product(
+                name, inputs, forward.weights[name], forward.floats.get(f"{name}.bias")
+            )
+        stacks = {stack: forward.weights[f"{name}.{stack}"] for stack in layout.stacks}
+        experts = _TappedExperts(
+            layout,
+            stacks,
+            forward.dtype,
+            lambda stack, *rest: self._product(f"{name}.{stack}", *rest),
+        )
+        return experts(inputs, *routing)
+
+    @contextlib.contextmanager
+    def recording(self, multiply: Callable[..., Tensor] | None = None) -> Iterator[None]:
+        """Within a staged block. Raises `NoGradientError` for whatever autograd objects to."""
+        forward = self._forward
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(
+                standing_in(forward.entry.block, forward.consumers, multiply or self.multiply)
+            )
+            if forward.device.type == "cuda":  # The fused kernels sum gradients in no fixed order.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            try:
+                yield
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
+                raise NoGradientError(str(error)) from error
+
+    def rewind(self, outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+        """Returns the gradient at `leaves`."""
+        return pulled_back(outputs, gradient, *leaves, self._anchor)[:-1]
+
+
+class GradientMoments:
+    """For each of some linears, those of the gradient within bands of outputs, in two halves."""
+
+    def __init__(self, forward: BlockForward, linears: list[str], widest: int) -> None:
+        self._forward = forward
+        self._sums: dict[str, Tensor] = {}
+        for name in linears:
+            width = output_feedback.band_width(outputs := forward.weights[name].shape[1], widest)
+            self._sums[name] = torch.zeros(2, outputs // width, width, width, device=forward.device)
+
+    def add(self, name: str, gradient: Tensor, row: int) -> None:
+        if name not in self._sums:
+            return
+        sums = self._sums[name][row % 2]
+        energies = gradient.square().sum(1, keepdim=True)
+        # A few tokens have most of the energy, and would be all that the moments know of.
+        mean = energies.mean().clamp_(min=1e-30)
+        evened = gradient * ((energies / mean + 1e-3) ** -0.25 / mean.sqrt())
+        bands = evened.unflatten(1, (len(sums), -1)).transpose(0, 1)
+        add_product(sums, bands.mT, bands)
+
+    def finish(self, effort: Effort) -> dict[str, Tensor]:
+        """Over all ranks, of the linears for which held-out tokens confirm a gain."""
+        self._forward.run.world.sum_each(self._sums.values())
+        found = {}
+        for name in list(self._sums):
+            moments = output_feedback.confirmed(
+                self._sums.pop(name), effort.output_feedback_turns, is_tuned=effort.model_gradients
+            )
+            if moments is not None:
+                found[name] = moments
+        return found

@@ -1,0 +1,1 @@
+"""The settings that decide a result's bytes."""

@@ -1,0 +1,196 @@
+"""Rounding outputs in turns, so that later ones make up for the errors of earlier ones.
+
+What reads a layer cares more about some combinations of its outputs than about others. With `G`
+the moments of the gradient at the outputs, an error `E` costs `tr(Eᵀ H E G)`, and `G` gives
+feedback across outputs as `H` does across inputs (YAQA: Tseng et al., 2025).
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from saliq.schemes.weight import QuantizedWeight
+from saliq.solver import cholesky, stacks
+from saliq.solver.replay import Rounding, repeated
+
+_DAMPING, _MEAN_DAMPING = 0.4, 0.02
+_TRIED_DAMPINGS = (0.1, 0.2, 0.4, 0.8)
+# The held-out cost, as a share of that of independent outputs, under which a band is used.
+_WORTHWHILE = 0.98
+_HEAD_UNIT = 64
+
+
+@dataclass(frozen=True)
+class Bands:
+    """`G` within each of some equal runs of consecutive outputs."""
+
+    start: int
+    moments: Tensor  # [bands, width, width]
+
+    @property
+    def width(self) -> int:
+        return self.moments.shape[-1]
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.moments) * self.width
+
+    def around(self, outputs: slice) -> "Bands":
+        """The whole bands that hold any of `outputs`. There may be none."""
+        first = max(0, (outputs.start - self.start) // self.width)
+        end = max(0, -((self.start - outputs.stop) // self.width))
+        return Bands(self.start + first * self.width, self.moments[first:end])
+
+
+def covering(all_bands: Iterable[Bands], outputs: slice) -> tuple[slice, list[Bands]]:
+    """`outputs` widened so as to cut no band, and the bands in it, counted from its start."""
+    met = [part for bands in all_bands if len((part := bands.around(outputs)).moments)]
+    start = min([outputs.start, *(bands.start for bands in met)])
+    stop = max([outputs.stop, *(bands.stop for bands in met)])
+    return slice(start, stop), [Bands(bands.start - start, bands.moments) for bands in met]
+
+
+def band_width(outputs: int, widest: int) -> int:
+    """One that divides `outputs`, and if possible cuts no attention head in two."""
+    widths = [width for width in range(1, widest + 1) if outputs % width == 0]
+    return max(widths, key=lambda width: (width == outputs or width % _HEAD_UNIT == 0, width))
+
+
+def _feedback(moments: Tensor, turns: int) -> tuple[Tensor, Tensor]:
+    """The order of each band's outputs, and how much of each earlier turn's error they take up."""
+    diagonal = stacks.diagonal(moments)
+    rising = diagonal.argsort(stable=True)
+    damped = ((1 + _DAMPING) * diagonal + _MEAN_DAMPING * stacks.mean_or_one(diagonal)).gather(
+        -1, rising
+    )
+
+    def reordered(boost: float) -> Tensor:
+        matrix = stacks.take_rows_and_columns(moments, rising)
+        stacks.diagonal(matrix).copy_(damped * boost)
+        return matrix
+
+    lower = cholesky.factor(reordered).flip(-2, -1).mT.tril()
+    for turn in _turns(moments.shape[-1], turns):
+        rows = lower[:, turn, : turn.stop]
+        rows.copy_(torch.linalg.solve_triangular(rows[..., turn], rows, upper=False))
+    return rising.flip(-1), lower
+
+
+def _turns(width: int, turns: int) -> list[slice]:
+    return [slice(width * turn // turns, width * (turn + 1) // turns) for turn in range(turns)]
+
+
+def _redamped(moments: Tensor, damping: float | Tensor) -> Tensor:
+    """In place, such that `_feedback` damps them by `damping`."""
+    stacks.diagonal(moments).mul_((1 + damping) / (1 + _DAMPING))
+    return moments
+
+
+def _held_out_costs(learned: Tensor, held_out: Tensor, turns: int) -> Tensor:
+    order, coupling = _feedback(learned, turns)
+    held_out = stacks.take_rows_and_columns(held_out, order)
+    identity = torch.eye(order.shape[-1], device=order.device)
+    errors = torch.linalg.solve_triangular(coupling, identity, upper=False)
+    return (held_out @ errors).mul_(errors).sum((-2, -1))
+
+
+def confirmed(halves: Tensor, turns: int, is_tuned: bool = False) -> Tensor | None:
+    """The moments of the bands in which feedback learned on one half of the tokens helps the other.
+
+    `halves` is `[2, bands, width, width]`. The other bands keep only their diagonals. If
+    `is_tuned`, each band's diagonal is set for the damping that helps most.
+    """
+    sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
+    learned, held_out = halves = (halves / sizes).nan_to_num_(0, 0, 0)
+    dampings = _TRIED_DAMPINGS if is_tuned else (_DAMPING,)
+    tried = [_held_out_costs(_redamped(learned.clone(), d), held_out, turns) for d in dampings]
+    costs, choices = torch.stack(tried).min(0)
+    helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
+    if not helps.any():
+        return None
+    moments = _redamped(halves.mean(0), halves.new_tensor(dampings)[choices, None])
+    identity = torch.eye(moments.shape[-1], device=moments.device)
+    return moments.mul_(identity.maximum(helps[:, None, None]))
+
+
+def _sets(all_bands: Sequence[Bands], most_outputs: int) -> Iterator[list[Bands]]:
+    """Of whole bands, so that the result does not depend on `most_outputs`."""
+    chosen: list[Bands] = []
+    for bands in all_bands:
+        count = max(1, most_outputs // bands.width)
+        for first in range(0, len(bands.moments), count):
+            part = Bands(bands.start + first * bands.width, bands.moments[first : first + count])
+            if chosen and sum(b.stop - b.start for b in (*chosen, part)) > most_outputs:
+                yield chosen
+                chosen = []
+            chosen.append(part)
+    if chosen:
+        yield chosen
+
+
+class _Schedule:
+    def __init__(self, bands: Bands, aim: Tensor, turns: int) -> None:
+        order, self._coupling = _feedback(bands.moments, turns)
+        starts = torch.arange(bands.start, bands.stop, bands.width, device=order.device)
+        self._outputs = order + starts[:, None]
+        self._turns = _turns(bands.width, turns)
+        self._misses = aim.new_empty(*order.shape, len(aim))
+
+    def outputs(self, turn: int) -> Tensor:
+        return self._outputs[:, self._turns[turn]].flatten()
+
+    def shifts(self, turn: int) -> Tensor:
+        """`[outputs, in]`"""
+        now = self._turns[turn]
+        return (self._coupling[:, now, : now.start] @ self._misses[:, : now.start]).flatten(0, 1)
+
+    def record(self, turn: int, misses: Tensor) -> None:
+        place = self._misses[:, self._turns[turn]]
+        place.copy_(misses.reshape(place.shape))
+
+
+def _rounded_turns(
+    aim: Tensor, scale: Tensor, all_bands: Sequence[Bands], turns: int, rounded: Rounding
+) -> Iterator[tuple[Tensor, QuantizedWeight]]:
+    """Each turn's outputs, and their rounded weight."""
+    schedules = [_Schedule(bands, aim, turns) for bands in all_bands]
+    most = sum(len(bands.moments) * -(-bands.width // turns) for bands in all_bands)
+    with repeated(rounded, aim, most) as rounded_again:
+        for turn in range(turns):
+            outputs = [schedule.outputs(turn) for schedule in schedules]
+            if not len(place := torch.cat(outputs)):
+                continue
+            wanted = aim[:, place].mul_(scale[:, None])
+            shifts = (schedule.shifts(turn) for schedule in schedules)
+            part = rounded_again(wanted + torch.cat([*shifts]).T)
+            misses = (wanted.T - part.dequantize()).split([len(own) for own in outputs])
+            for schedule, own in zip(schedules, misses, strict=True):
+                schedule.record(turn, own)
+            yield place, part
+
+
+def round_in_turns(
+    aim: Tensor,
+    scale: Tensor,
+    all_bands: Sequence[Bands],
+    turns: int,
+    outputs_at_once: int,
+    rounded: Rounding,
+) -> QuantizedWeight:
+    """`aim` `[in, out]` times `scale`, of which `rounded` is given some outputs at a time."""
+    places, parts = [], []
+    edges = [0, *(edge for bands in all_bands for edge in (bands.start, bands.stop)), aim.shape[1]]
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        for at in range(start, stop, outputs_at_once):
+            end = min(at + outputs_at_once, stop)
+            places.append(torch.arange(at, end, device=aim.device))
+            parts.append(rounded(aim[:, at:end] * scale[:, None]))
+    # A turn is a fraction of a set, so a set may be larger than what is rounded at once.
+    for chosen in _sets(all_bands, 2 * outputs_at_once):
+        for place, part in _rounded_turns(aim, scale, chosen, turns, rounded):
+            places.append(place)
+            parts.append(part)
+    natural = torch.cat(places).argsort()
+    return QuantizedWeight.joined(parts).mapped(lambda tensor: tensor.mT[:, natural].mT)

@@ -1,0 +1,1 @@
+"""The float model, changed as it is read."""

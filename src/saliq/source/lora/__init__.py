@@ -1,0 +1,1 @@
+"""Merging a peft adapter into the source."""

@@ -1,0 +1,1 @@
+"""Rotating the source's residual stream."""

@@ -1,0 +1,1 @@
+"""Finding a model's blocks and scale groups by running it."""

@@ -1,0 +1,148 @@
+"""The real vLLM, in a process without saliq. With a GPU, these run its GPU kernels."""
+
+import pytest
+import torch
+from consumers.families import SETTINGS, SIZES, add_draft_layer, save_family
+from consumers.judging import (
+    IDS,
+    QUESTION,
+    distances,
+    expected_logprobs,
+    mended,
+    outcome,
+    verdict,
+)
+from conversion.samples import CASES, quantized
+from packaging.version import Version
+from runs import quantize
+from tiny import sized
+from transformers import AutoTokenizer
+
+import saliq
+
+pytestmark = pytest.mark.consumers
+
+CT = "compressed-tensors"
+FAMILIES = (*SETTINGS, "qwen2_5_vl")
+PASSAGE = (
+    "The Seine rises in Burgundy and flows north-west through Paris before it reaches the sea at "
+    "Le Havre. For centuries, barges have carried grain, stone and wine along it."
+)
+# The family, and the options of `saliq quantize`.
+RESULTS = {
+    "symmetric awq": ("llama", {"symmetric": True}),
+    "groups of 32": ("llama", {"group_size": 32}),
+    "per channel": ("llama", {"group_size": -1}),
+    "8 bits": ("llama", {"bits": 8}),
+    "8 bits, gptq": ("llama", {"bits": 8, "format": "gptq"}),
+    "3 bits": ("llama", {"bits": 3}),
+    "2 bits": ("llama", {"bits": 2}),
+    "head of 8 bits": ("llama", {"head_bits": 8}),
+    "experts of 8 bits": ("qwen3_moe", {"bits": 8}),
+    "experts with zero points": ("qwen3_moe", {"format": CT, "symmetric": False}),
+    "experts per channel": ("qwen3_moe", {"group_size": -1}),
+    "several widths": ("qwen3_moe", {"target_bits": 6.0}),
+    "falcon for vllm": ("falcon", {"target": "vllm"}),
+    **{
+        f"first block of {family} in float, {format}": (family, {"skip": skip, "format": format})
+        for family, skip in (("mixtral", "layers.0.*"), ("qwen2_5_vl", "language_model.layers.0.*"))
+        for format in ("awq", "gptq", CT)
+    },
+}
+# Its verdict is about its GPU kernels. The CPU build has one for any group size.
+FAILING_ON_GPUS_ONLY = ("group of 16",)
+# It loads this on a CPU. On a GPU it needs what `inspect` notes.
+OPTIONS = {"zero_point false": {"dtype": "float16"}}
+# Version 0.26, the last for torch 2.11, stops on these, and still reads act-order.
+CHANGED_BY_0_32 = ("gpt_neox", "gpt_oss", "granitemoe", "2 bits", "3 bits", "experts per channel")
+
+
+@pytest.fixture(autouse=True)
+def recent_enough(request, vllm):
+    given = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    subject = given.get("family") or given.get("name")
+    is_changed = subject in CHANGED_BY_0_32 or given.get("case") == "act-order"
+    if is_changed and vllm.version() < Version("0.32"):
+        pytest.skip("needs vLLM 0.32")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_result_of_no_flags(tmp_path, vllm, family):
+    quantize(save_family(tmp_path / "source", family), tmp_path / "out", group_size=None)
+    assert outcome(vllm, tmp_path / "out") == "right"
+    assert verdict(tmp_path / "out", "vllm")["loads"]
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", CT])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt_oss"])
+def test_every_format_that_it_reads(tmp_path, vllm, family, format):
+    source = save_family(tmp_path / "source", family)
+    result = quantized(tmp_path / "out", source, format=format, target="vllm")
+    assert outcome(vllm, result) == "right"
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_other_settings(tmp_path, vllm, name):
+    family, options = RESULTS[name]
+    quantize(save_family(tmp_path / "source", family), tmp_path / "out", effort="rtn", **options)
+    assert outcome(vllm, tmp_path / "out") == "right"
+    assert verdict(tmp_path / "out", "vllm")["loads"]
+
+
+def test_experts_that_would_be_one_group_wide(tmp_path, vllm):
+    """On a GPU, Marlin would misread them at the group size 128."""
+    source = save_family(tmp_path / "source", "qwen3_moe", hidden_size=256)
+    assert outcome(vllm, quantized(tmp_path / "out", source)) == "right"
+
+
+def test_a_wrong_zero_point_would_show(tmp_path, vllm):
+    result = quantized(tmp_path / "out", save_family(tmp_path / "source", "llama"))
+    other = quantized(tmp_path / "other", tmp_path / "source", symmetric=True)
+    seen = vllm.observe(result, IDS)["logprobs"]
+    assert distances(seen, expected_logprobs(other)).median() > 0.15
+
+
+def test_gpt_oss_as_awq_stops(tmp_path, vllm):
+    result = quantized(tmp_path / "out", save_family(tmp_path / "source", "gpt_oss"), format="awq")
+    assert outcome(vllm, result).startswith("stops")
+    assert not verdict(result, "vllm")["loads"]
+
+
+@pytest.mark.parametrize("format", ["awq", "gptq", CT])
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe", "qwen3_next"])
+def test_speculative_decoding_with_a_float_draft_layer(tmp_path, vllm, family, format):
+    source = add_draft_layer(save_family(tmp_path / "source", family), family)
+    result = quantized(tmp_path / "out", source, format=format)
+    drafting = {"method": "mtp", "num_speculative_tokens": 1}
+    assert outcome(vllm, result, speculative_config=drafting) == "right"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_inspect_predicts_what_happens(tmp_path, vllm, case):
+    with sized(**SIZES):
+        folder = CASES[case][0](tmp_path / "case")
+    found, loads = outcome(vllm, folder, **OPTIONS.get(case, {})), verdict(folder, "vllm")["loads"]
+    if case in FAILING_ON_GPUS_ONLY and not torch.cuda.is_available():
+        loads = not loads
+    assert (found == "right") == loads, found
+    if fixed := mended(folder, "vllm"):
+        assert outcome(vllm, fixed) == "right"
+
+
+def assert_answers_alike(vllm, folder):
+    ids = AutoTokenizer.from_pretrained(folder)(PASSAGE).input_ids
+    seen = vllm.observe(folder, ids, question=QUESTION)
+    assert "Paris" in seen.get("reply", ""), seen
+    # Rounding tips a real router's choice now and then, so a few positions differ by more.
+    assert distances(seen["logprobs"], expected_logprobs(folder, ids)).median() < 0.1
+
+
+@pytest.mark.parametrize("format", [None, CT])
+def test_a_real_model(tmp_path, vllm, real_result, format):
+    if format:
+        saliq.convert(real_result, tmp_path, format)
+    assert_answers_alike(vllm, tmp_path if format else real_result)
+
+
+def test_a_real_mixture(vllm, real_mixture):
+    assert_answers_alike(vllm, real_mixture)

@@ -1,0 +1,154 @@
+"""Mixtures of experts."""
+
+import re
+
+import pytest
+import torch
+from runs import (
+    ROWS,
+    config_of,
+    dequantized,
+    divergence,
+    edit_tensors,
+    quantize,
+    tensors_in,
+    weight_bytes,
+)
+from tiny import save_tiny, tiny_model, tiny_tokenizer
+
+import saliq
+from saliq.quantization import progress
+from saliq.quantization.blocks import experts
+from saliq.quantization.memory import chunking
+
+QWEN = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+SIZES = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen3_moe": QWEN,
+    "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 64},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
+}
+
+
+def mixture(family, **sizes):
+    return tiny_model(family, **SIZES[family] | sizes)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen2_moe",
+        "gpt_oss",
+        *(pytest.param(family, marks=pytest.mark.slow) for family in ("mixtral", "qwen3_moe")),
+    ],
+)
+@pytest.mark.slow
+def test_experts_beat_plain_rounding(tmp_path, family):
+    model = mixture(family)
+    source = save_tiny(tmp_path / "source", model=model)
+    for effort in ("rtn", "standard"):
+        report = quantize(source, tmp_path / effort, effort=effort)
+    stacks = [layer for layer in report["layers"] if "expert_tokens" in layer]
+    assert len(stacks) == 4
+    assert all(layer["error"] < 0.7 * layer["rtn_error"] for layer in stacks)
+    assert divergence(model, tmp_path / "standard") < divergence(model, tmp_path / "rtn")
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [
+        ("mixtral", "block_sparse_moe.experts.7.w3"),
+        ("qwen3_moe", "mlp.experts.7.up_proj"),
+    ],
+)
+@pytest.mark.slow
+def test_fused_and_per_expert_sources_give_the_same_result(tmp_path, family, key):
+    model = mixture(family)
+    per_expert = save_tiny(tmp_path / "per-expert", model=model)
+    model.save_pretrained(tmp_path / "fused", save_original_format=False)
+    tiny_tokenizer().save_pretrained(tmp_path / "fused")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in tensors_in(tmp_path / "fused")
+    quantize(per_expert, tmp_path / "a")
+    quantize(tmp_path / "fused", tmp_path / "b")
+    assert weight_bytes(tmp_path / "a") == weight_bytes(tmp_path / "b")
+    assert f"model.layers.1.{key}.weight_packed" in tensors_in(tmp_path / "a")
+
+
+@pytest.mark.parametrize("effort", ["awq", "standard"])
+def test_experts_that_no_token_chose(tmp_path, out, effort):
+    model = mixture("qwen3_moe", num_experts=16, num_experts_per_tok=1)
+    source = save_tiny(tmp_path / "source", model=model)
+    report = quantize(source, out, calib=[ROWS[0][:8]], effort=effort, format="awq")
+    counts = next(layer["expert_tokens"] for layer in report["layers"] if "expert_tokens" in layer)
+    assert (len(counts), sum(counts)) == (16, 8)
+    idle = f"model.layers.0.mlp.experts.{counts.index(0)}.gate_proj"
+    scale = tensors_in(source)["model.layers.0.post_attention_layernorm.weight"]
+    scale = scale / tensors_in(out)["model.layers.0.post_attention_layernorm.weight"]
+    weight = tensors_in(source)[f"{idle}.weight"]
+    assert (dequantized(tensors_in(out), idle) / scale - weight).norm() < 0.25 * weight.norm()
+    assert sum(key.endswith("qweight") and "experts" in key for key in tensors_in(out)) == 96
+
+
+def test_routers_stay_float_and_are_declared(tmp_path, out):
+    source = save_tiny(tmp_path / "source", model=mixture("qwen2_moe"))
+    quantize(source, out, format="awq")
+    before, after = tensors_in(source), tensors_in(out)
+    declared = config_of(out)["quantization_config"]["modules_to_not_convert"]
+    norm = "model.layers.0.post_attention_layernorm.weight"
+    assert not torch.equal(before[norm], after[norm])
+    for router in ("model.layers.0.mlp.gate", "model.layers.0.mlp.shared_expert_gate"):
+        assert router in declared
+        weight = f"{router}.weight"
+        torch.testing.assert_close(after[weight] * after[norm], before[weight] * before[norm])
+    assert "model.layers.0.mlp.shared_expert.gate_proj.qweight" in after
+    assert "model.layers.0.mlp.experts.0.gate_proj.qweight" in after
+
+
+def test_router_that_is_a_linear_stays_float(tmp_path, out):
+    source = save_tiny(tmp_path / "source", "phimoe", num_local_experts=8)
+    assert "routes" in quantize(source, out)["float_layers"]["model.layers.0.mlp.router"]
+
+
+def test_skipped_experts_are_stored_as_they_were(tmp_path, out):
+    model = mixture("mixtral")
+    source = save_tiny(tmp_path / "source", model=model)
+    quantize(source, out, skip="layers.0.mlp.experts", format="awq")
+    before, after = tensors_in(source), tensors_in(out)
+    kept = [key for key in before if "layers.0.block_sparse_moe.experts" in key]
+    assert len(kept) == 24
+    assert all(torch.equal(before[key], after[key]) for key in kept)
+    declared = config_of(out)["quantization_config"]["modules_to_not_convert"]
+    assert "model.layers.0.block_sparse_moe.experts" in declared
+    assert divergence(model, out) < 0.03
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: key.replace(".experts.", ".specialists."),
+        lambda key: key.replace(".experts.3.", ".experts.8."),
+        lambda key: key.replace(".experts.3.w1", ".spare"),
+        lambda key: re.sub(r"\.experts\.7\.", ".spare.", key),
+    ],
+)
+def test_misplaced_experts_are_refused(tmp_path, out, rename):
+    source = save_tiny(tmp_path / "source", model=mixture("mixtral"))
+    edit_tensors(source, lambda t: t.update({rename(key): t.pop(key) for key in list(t)}))
+    with pytest.raises(saliq.ModelError, match=r"experts.*missing"):
+        quantize(source, out)
+
+
+@pytest.mark.slow
+def test_experts_are_solved_in_chunks_with_progress(tmp_path, out, monkeypatch, capsys):
+    model = mixture("qwen3_moe", num_experts=32, num_hidden_layers=1)
+    source = save_tiny(tmp_path / "source", model=model)
+    together = quantize(source, tmp_path / "together")
+    sizes, real = [], experts.solve
+    monkeypatch.setattr(experts, "solve", lambda w, *rest: sizes.append(len(w)) or real(w, *rest))
+    monkeypatch.setattr(chunking, "_MOST_EXPERTS", 12)
+    monkeypatch.setattr(progress, "_SECONDS_OF_SILENCE", 0)
+    chunked = quantize(source, out, progress=True)
+    assert sizes == [12, 12, 12, 12, 8, 8]
+    assert "experts 24/32" in capsys.readouterr().err
+    for first, second in zip(together["layers"], chunked["layers"], strict=True):
+        assert first["error"] == pytest.approx(second["error"], rel=0.03)

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from saliq.quantization.plan.widths import Claim, allocate
+from saliq.recipe.efforts import BEST
+from saliq.schemes.integer import IntegerScheme
+from saliq.solver import output_feedback
+from saliq.solver.output_feedback import Bands
+from saliq.solver.solve import solve
+from saliq.solver.statistics import Accumulator
+
+
+def gradient_halves(shared):
+    """Two bands of 32 outputs. Most of a gradient lies in four directions, `shared` or not."""
+    torch.manual_seed(0)
+    directions = torch.randn(1 if shared else 2, 2, 4, 32)
+    gradients = torch.randn(2, 2, 300, 4) @ directions + 0.3 * torch.randn(2, 2, 300, 32)
+    return gradients.mT @ gradients
+
+
+def solved(all_bands, at_once=None):
+    torch.manual_seed(1)
+    weight, tokens = torch.randn(64, 88), torch.randn(500, 64)
+    accumulator = Accumulator(weight, torch.float32)
+    accumulator.add(tokens, None, None)
+    found = solve(
+        weight,
+        accumulator.finish(),
+        IntegerScheme(4, 32),
+        BEST,
+        None,
+        outputs_at_once=at_once,
+        bands=all_bands,
+    )
+    return weight - found.quantized.dequantize().T
+
+
+def test_turns_move_the_error_to_where_it_is_not_felt():
+    moments = output_feedback.confirmed(gradient_halves(shared=True), 16)
+    plain, guided = solved([]), solved([Bands(8, moments)])
+
+    def felt(miss):
+        bands = miss[:, 8:72].unflatten(1, (2, 32)).transpose(0, 1)
+        return ((bands @ moments) * bands).sum()
+
+    assert felt(guided) < 0.5 * felt(plain)
+    outside = [*range(8), *range(72, 88)]
+    torch.testing.assert_close(guided[:, outside], plain[:, outside])
+    torch.testing.assert_close(solved([Bands(8, moments)], at_once=8), guided)
+
+
+def test_moments_that_held_out_tokens_do_not_confirm_are_dropped():
+    assert output_feedback.confirmed(gradient_halves(shared=False), 16) is None
+    assert output_feedback.confirmed(torch.zeros(2, 1, 8, 8), 16) is None
+    mixed = torch.stack([gradient_halves(True)[:, 0], gradient_halves(False)[:, 1]], 1)
+    assert [int(band.count_nonzero()) for band in output_feedback.confirmed(mixed, 16)] == [
+        32 * 32,
+        32,
+    ]
+
+
+def test_damping_follows_how_well_the_halves_agree():
+    alike, unlike = gradient_halves(shared=True), gradient_halves(shared=False)
+    halves = torch.stack([alike[:, 0], alike[:, 1] + 3 * unlike[:, 1]], 1)
+    tuned, usual = (output_feedback.confirmed(halves, 16, is_tuned) for is_tuned in (True, False))
+    clear, noisy = tuned[:, 0, 0] / usual[:, 0, 0]
+    assert clear < 1 < noisy
+    assert torch.equal(tuned.triu(1), usual.triu(1))
+
+
+def test_a_ranks_share_grows_to_whole_bands():
+    moments = torch.randn(4, 8, 8)
+    all_bands = [Bands(4, moments), Bands(40, moments)]
+    reach, (bands,) = output_feedback.covering(all_bands, slice(13, 30))
+    assert (reach, bands.start) == (slice(12, 36), 0)
+    assert torch.equal(bands.moments, moments[1:])
+    reach, (bands,) = output_feedback.covering(all_bands, slice(1, 12))
+    assert (reach, bands.start, bands.stop) == (slice(1, 12), 3, 11)
+    assert output_feedback.covering(all_bands, slice(36, 40)) == (slice(36, 40), [])
+
+
+@pytest.mark.parametrize(("outputs", "width"), [(4096, 512), (576, 192), (40, 40), (11008, 256)])
+def test_bands_hold_whole_heads(outputs, width):
+    assert output_feedback.band_width(outputs, 512) == width
+
+
+def test_bits_go_where_they_spare_most():
+    sizes, errors = [2, 3, 4, 8], [25, 4.6, 1, 0.003]
+    claims = [Claim(sizes, [weight * error for error in errors]) for weight in (1.0, 1000.0, 0.01)]
+    assert allocate(claims, 14) == [2, 3, 0]
+    assert allocate(claims, 9) == [1, 2, 0]
+    assert allocate(claims, 100) == [3, 3, 3]
+
+
+def test_a_poor_step_does_not_hide_a_good_one_behind_it():
+    claims = [Claim([0, 1, 2], [10, 9.9, 0]), Claim([0, 2], [5, 0])]
+    assert allocate(claims, 2) == [2, 0]
