@@ -15,6 +15,7 @@ from functools import partial
 import torch
 
 from saliq import kernels
+from saliq.evaluation.kernel_check import replay_microseconds
 from saliq.schemes.weight import QuantizedWeight
 
 # Inputs and outputs of qkv, o, gate with up, and down.
@@ -23,7 +24,7 @@ BLOCKS = {
     "70B": [(8192, 10240), (8192, 8192), (8192, 57344), (28672, 8192)],
     "1.7B": [(2048, 6144), (2048, 2048), (2048, 16384), (8192, 2048)],
 }
-COPIES, REPLAYS, ROUNDS, REST_SECONDS = 4, 25, 3, 0.2
+COPIES, ROUNDS, REST_SECONDS = 4, 3, 0.2
 
 
 def random_weight(inputs, outputs, group, device="cuda"):
@@ -49,21 +50,6 @@ def torch_int4_product(weight, dtype):
     table = torch.stack((steps.T, ((8 - weight.zeros.float()) * steps).T), dim=2).bfloat16()
     group = weight.group_width
     return lambda x: torch._weight_int4pack_mm(x, codes, group, table)
-
-
-def replay_microseconds(run, replays=REPLAYS):
-    run()
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    with torch.cuda.graph(graph, stream=stream):
-        run()
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
-    graph.replay()
-    for start, end in events:
-        start.record()
-        graph.replay()
-        end.record()
-    torch.cuda.synchronize()
-    return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
 def block_microseconds(products, weights, rows, dtype, between=None):

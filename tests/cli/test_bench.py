@@ -1,6 +1,7 @@
 import json
 import time
 
+import pytest
 import transformers
 from runtime.checkpoints import edit_json, save_packed
 from tiny import save_tiny
@@ -8,6 +9,8 @@ from typer.testing import CliRunner
 
 from saliq.cli import app
 from saliq.core.errors import SettingsError
+from saliq.evaluation.kernel_check import TOLERANCE, Workload
+from saliq.kernels import choice
 
 SHORT = ("--prompt-tokens", "6", "--new-tokens", "4", "--repeats", "1", "--device", "cpu")
 
@@ -58,3 +61,42 @@ def test_too_many_tokens_are_refused_before_loading(tmp_path):
     for options in ("--prompt-tokens", 500), ("--batch", 10**9):
         assert isinstance(bench(tmp_path, *options).exception, SettingsError)
     assert bench(tmp_path, "--new-tokens", 1).exit_code == 2
+
+
+@pytest.fixture
+def small_weights(monkeypatch):
+    monkeypatch.setattr(Workload, "for_device", lambda _: Workload(512, (1, 70), 2))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernels_are_checked_and_timed(small_weights, device):
+    result = bench("--kernels", "--json", "--device", device)
+    assert result.exit_code == 0, result.output
+    trials = json.loads(result.stdout)["trials"]
+    chosen = [(trial["bits"], trial["rows"]) for trial in trials if trial["is_chosen"]]
+    assert sorted(chosen) == [(bits, rows) for bits in (2, 3, 4, 8) for rows in (1, 70)]
+    for trial in trials:
+        assert trial["kernel"] != "portable" and trial["microseconds"] > 0
+        assert 0 < trial["error"] < TOLERANCE
+
+
+@pytest.mark.parametrize("fault", ["wrong results", "illegal address"])
+def test_a_kernel_that_fails_is_named_and_the_rest_are_still_tried(
+    small_weights, monkeypatch, fault
+):
+    def multiply(x, weight, bias):
+        if weight.out_features % 2 and fault != "wrong results":
+            raise RuntimeError(fault)
+        result = choice.PORTABLE.multiply(x, weight, bias)
+        result[-1, -1] *= 1 - 100 * (weight.out_features % 2)  # Only at the edge of an odd shape.
+        return result
+
+    faulty = choice.PORTABLE._replace(name="faulty", multiply=multiply)
+    monkeypatch.setattr(choice, "built", lambda _: [faulty, choice.PORTABLE])
+    result = bench("--kernels", "--device", "cpu")
+    assert result.exit_code == 1
+    assert result.stdout.count(f"FAILED: {fault}") == result.stdout.count("fallback") == 8
+
+
+def test_it_takes_a_model_or_the_kernels(tmp_path):
+    assert bench().exit_code == bench(tmp_path, "--kernels").exit_code == 2

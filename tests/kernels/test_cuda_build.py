@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from saliq.kernels import layouts
 from saliq.kernels.cuda import compiler, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
-from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.spec import MatmulSpec, VariantError
 
 from .reference import BFLOAT, HALF
 
@@ -19,6 +20,7 @@ CHIPS = {
     "RTX-3090": Chip((8, 6), 82, 101376),
     "RTX-4090": Chip((8, 9), 128, 101376),
     "H100": Chip((9, 0), 132, 232448),
+    "B200": Chip((10, 0), 148, 232448),
     "RTX-5090": Chip((12, 0), 170, 101376),
 }
 
@@ -74,6 +76,27 @@ def test_every_choice_fits_the_chip(name):
         if isinstance(tiling, Wgmma):
             # A block with no chunk, or a ring of one stage, would never finish.
             assert chip.is_hopper and tiling.split <= min(spec.chunks, 8) and tiling.stages >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHIPS)
+def test_registers_hold_everything(cache, name):
+    """For an 8B block's attention and MLP, as they decode for one client and for many."""
+    chip = CHIPS[name]
+    dtype = BFLOAT if chip.capability >= (8, 0) else HALF
+    shapes = itertools.product([1, 16, 32], [6144, 28672])
+    specs = [spec_of(rows, outputs, dtype=dtype) for rows, outputs in shapes]
+    for tiling, spec in {tuning.best(spec, chip): spec for spec in specs}.items():
+        source = compiler.source_of(tiling.name, tiling.macros(spec))
+        _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
+        assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
+        registers = int(re.search(r"Used (\d+) registers", log)[1])
+        assert tiling.least_registers <= registers <= 65536 // tiling.launch(spec, chip).threads
+
+
+def test_source_that_does_not_compile_is_the_fault_of_its_variant(cache):
+    with pytest.raises(VariantError, match="no_such_type"):
+        compiler.compile_source("no_such_type x;", "sm_80")
 
 
 def test_the_cache_is_used_and_repaired(cache):

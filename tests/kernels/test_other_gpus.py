@@ -10,7 +10,7 @@ from tiny import save_tiny, tiny_model
 from saliq.core import devices
 from saliq.kernels import choice, layouts
 from saliq.kernels.cuda import products
-from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.spec import MatmulSpec, VariantError
 from saliq.runtime.dtypes import default_dtype
 
 GPU, HALF, BFLOAT = torch.device("cuda:0"), torch.float16, torch.bfloat16
@@ -85,6 +85,21 @@ def test_bfloat16_that_was_asked_for_has_a_notice_too(plug_in, caplog):
     plug_in(T4)
     assert toolchains(BFLOAT) == toolchains(BFLOAT) == []
     assert caplog.text.count("slow kernels") == 1
+
+
+def test_a_variant_that_does_not_build_turns_off_only_itself(plug_in, monkeypatch, caplog):
+    pytest.importorskip("triton")
+
+    def product(spec, _tiling):
+        if spec.rows == 1:
+            raise VariantError("too many registers")
+
+    plug_in(A100)
+    monkeypatch.setattr(products, "product", product)
+    monkeypatch.setattr(choice, "_try_triton", lambda *_: None)
+    names = [next(choice.built(spec(HALF, rows))).name for rows in (1, 16, 1)]
+    assert names == ["triton", "cuda-mma", "triton"]
+    assert caplog.text.count("too many registers") == 1
 
 
 @pytest.mark.parametrize("dtype", [HALF, BFLOAT])

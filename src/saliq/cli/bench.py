@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from saliq.cli.bench_kernels import bench_kernels
 from saliq.cli.options import Device, Json, TrustRemoteCode
-from saliq.cli.replying import Dtype, Model, TopP, remark
+from saliq.cli.replying import Dtype, TopP, remark
 from saliq.cli.starting import open_soon
 from saliq.cli.summaries import Row, show
 
@@ -20,7 +21,9 @@ SCHEMA_VERSION = 1
 
 
 def bench(
-    model: Model,
+    model: Annotated[
+        str | None, typer.Argument(help="A folder or Hugging Face name, quantized or not.")
+    ] = None,
     against: Annotated[
         str | None, typer.Option(help="The 16-bit original, to measure beside it.")
     ] = None,
@@ -40,8 +43,17 @@ def bench(
     trust_remote_code: TrustRemoteCode = False,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     top_p: TopP = None,
+    kernels: Annotated[
+        bool,
+        typer.Option("--kernels", help="Check and time this machine's kernels, with no model."),
+    ] = False,
 ) -> None:
     """Measure prefill and decoding speed and memory, and show the kernels that were chosen."""
+    if kernels == (model is not None) or (kernels and against is not None):
+        raise typer.BadParameter("Give either a model or --kernels.")
+    if model is None:
+        bench_kernels(device, dtype, threads, as_json)
+        return
     open_soon(model, against, is_quiet=as_json)
     import torch
 

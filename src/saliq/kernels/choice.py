@@ -15,7 +15,7 @@ from saliq.kernels.cpu import matmul as cpu_matmul
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Tiling
 from saliq.kernels.layouts import CHUNK, INTERLEAVED, PANEL, RECORD_STEPS
-from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec
+from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec, VariantError
 from saliq.kernels.weight import prepare
 from saliq.schemes.weight import QuantizedWeight
 
@@ -44,7 +44,13 @@ def _candidates(spec: MatmulSpec) -> Iterator[Candidate]:
         yield from _gpu_candidates(spec)
 
 
-def _built(spec: MatmulSpec) -> Iterator[Kernel]:
+@functools.cache
+def _warn_of_variant(toolchain: str, reason: str) -> None:
+    logger.warning("Could not build a %s kernel (%s), so a slower one is used.", toolchain, reason)
+
+
+def built(spec: MatmulSpec) -> Iterator[Kernel]:
+    """Every kernel that can run this product, the fastest first."""
     for toolchain, build in _candidates(spec):
         if toolchain in _broken:
             continue
@@ -52,6 +58,8 @@ def _built(spec: MatmulSpec) -> Iterator[Kernel]:
             kernel = build()
         except torch.OutOfMemoryError:
             raise
+        except VariantError as error:
+            _warn_of_variant(toolchain, first_line(error))
         except Exception as error:  # Compilers, drivers and Triton each have errors of their own.
             _broken.add(toolchain)
             logger.warning(
@@ -65,7 +73,7 @@ def _built(spec: MatmulSpec) -> Iterator[Kernel]:
 
 @functools.lru_cache(maxsize=4096)
 def choose(spec: MatmulSpec) -> Kernel:
-    kernel = next(_built(spec), PORTABLE)
+    kernel = next(built(spec), PORTABLE)
     logger.debug("%s runs %s", spec, kernel.name)
     return kernel
 
@@ -73,7 +81,7 @@ def choose(spec: MatmulSpec) -> Kernel:
 @functools.lru_cache(maxsize=256)
 def choose_expand(spec: MatmulSpec) -> Expand:
     """What turns this matmul's weight into a dense one."""
-    return next((k.expand for k in _built(spec) if k.expand), dequant_matmul.expand_portably)
+    return next((k.expand for k in built(spec) if k.expand), dequant_matmul.expand_portably)
 
 
 def _cuda(spec: MatmulSpec, tiling: Tiling) -> Kernel:

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from saliq.core.native import cache_folder
+from saliq.kernels.spec import VariantError
 
 _FOLDER = Path(__file__).parent
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -52,14 +53,18 @@ def _output(program: c_void_p, kind: str) -> bytes:
     return buffer.raw
 
 
-def _compile(source: str, architecture: str) -> bytes:
-    program, options = c_void_p(), (b"--std=c++17", f"--gpu-architecture={architecture}".encode())
+def compile_source(source: str, architecture: str, *more: str) -> tuple[bytes, str]:
+    """The machine code, and what the compiler said. `more` are options."""
+    words = ("--std=c++17", f"--gpu-architecture={architecture}", *more)
+    program, options = c_void_p(), (c_char_p * len(words))(*(word.encode() for word in words))
     if nvrtc().nvrtcCreateProgram(byref(program), source.encode(), b"saliq.cu", 0, None, None):
         raise RuntimeError("NVRTC could not start.")
     try:
-        if nvrtc().nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
-            raise RuntimeError(_output(program, "ProgramLog").decode(errors="replace").strip("\0"))
-        return _output(program, "CUBIN")
+        has_failed = nvrtc().nvrtcCompileProgram(program, len(words), options)
+        log = _output(program, "ProgramLog").decode(errors="replace").strip("\0")
+        if has_failed:
+            raise VariantError(log)
+        return _output(program, "CUBIN"), log
     finally:
         nvrtc().nvrtcDestroyProgram(byref(program))
 
@@ -81,7 +86,7 @@ def machine_code(name: str, macros: dict[str, int | str], architecture: str) -> 
         # The driver takes no length, so it would read past the end of a short file.
         if hashlib.sha256(code).digest() == digest:
             return code
-    code = _compile(source, architecture)
+    code, _ = compile_source(source, architecture)
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:

@@ -108,7 +108,15 @@ INLINE void multiply_stage(const u8 *stage, int lane, float4 (&totals)[STRIPS][F
     }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS) saliq_mma(const __grid_constant__ Arguments a) {
+#if __CUDA_ARCH__ >= 1000 && WARPS == 16
+// Left to itself, Blackwell's compiler spills registers to fit a second block, for which shared
+// memory has no room.
+#define BOUNDS __launch_bounds__(32 * WARPS, 1)
+#else
+#define BOUNDS __launch_bounds__(32 * WARPS)
+#endif
+
+extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a) {
     extern __shared__ __align__(16) u8 shared[];
     const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     let_next_kernel_start();

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from saliq.kernels.cuda import compiler, driver
 from saliq.kernels.cuda.tilings import Chip, Tiling, Wgmma
-from saliq.kernels.spec import MatmulSpec, Multiply
+from saliq.kernels.spec import MatmulSpec, Multiply, VariantError
 from saliq.kernels.weight import KernelWeight
 
 # `Arguments` and `BiasType` in common.cuh.
@@ -42,7 +42,7 @@ def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
     chip = chip_of(spec.device)
     function = _function(tiling.name, spec.device, *tiling.macros(spec).items())
     if function.registers < tiling.least_registers:
-        raise RuntimeError(f"The compiler gave {tiling} only {function.registers} registers.")
+        raise VariantError(f"The compiler gave {tiling} only {function.registers} registers.")
     blocks, threads, shared_bytes, cluster, inbox = tiling.launch(spec, chip)
     may_start_early = chip.capability >= (9, 0)
     launch = function.launcher(blocks, threads, shared_bytes, cluster, may_start_early)
