@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import saliq
-from census.references import folded, plainly_rounded
+from census.references import folded, plainly_rounded, with_listed_experts
 from census.specimens import random_text
 from saliq.core.divergence import Comparison
 from saliq.hf.text_inputs import text_inputs
@@ -129,11 +129,12 @@ def quantize_and_check(model: nn.Module, source: Path, out: Path, **options: Any
     trusted = options.get("trust_remote_code", False)
     reloaded = saliq.load(out, torch.float32, "cpu", trust_remote_code=trusted)
     _check_streams(model, reloaded, passes)
+    ids = random_text(_SCORED_ROWS, seed=2)
+    original = logits(model, ids)
+    model = with_listed_experts(model)
     _check_untouched(model, reloaded, report)
     _check_accounted_for(model, report)
 
-    ids = random_text(_SCORED_ROWS, seed=2)
-    original = logits(model, ids)
     off = _distance(original, logits(folded(model, reloaded, report, out), ids))
     _require(off < _EXACT, f"the folded scales move the logits by {off:.1e}")
 

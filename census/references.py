@@ -9,10 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from saliq.core.stored_scales import LayerScales, read_scales
+from saliq.hf.batched_experts import ExpertList, batched_experts
 from saliq.hf.experts import Experts
 from saliq.hf.linears import is_linear, oriented
 
 _MAX_CODE = 15
+
+
+@torch.no_grad()
+def with_listed_experts(model: nn.Module) -> nn.Module:
+    """With batched experts under the names that a report gives them."""
+    if not (names := batched_experts(model)):
+        return model
+    twin = copy.deepcopy(model)
+    for name in names:
+        stacks = twin.get_submodule(name)
+        twin.set_submodule(name, experts := ExpertList(stacks))
+        for expert, first, down in zip(experts, stacks.gate_up_proj, stacks.down_proj, strict=True):
+            for linear, weight in zip(expert.children(), (*first.chunk(2, 1), down), strict=False):
+                linear.weight = nn.Parameter(weight.T.contiguous())
+    return twin
 
 
 def _packed(model: nn.Module, report: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:

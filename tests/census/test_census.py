@@ -28,6 +28,7 @@ UNUSUAL = [
     Subject("causal", "gemma3n_text"),  # keys and values shared between blocks
     Subject("causal", "gpt_oss"),  # transposed experts with biases
     Subject("causal", "jamba"),  # state-space layers, whose code reads a linear's weight
+    Subject("causal", "llama4_text"),  # experts that are all multiplied at once
     Subject("causal", "xlm"),  # attention and MLP in separate stacks, and a cache that is always on
     Subject("causal", "zaya"),  # a linear that is called twice
     Subject("vision", "mllama"),  # blocks that only images reach
@@ -37,7 +38,7 @@ UNUSUAL = [
 ]
 MAIN = [Subject("causal", "llama"), Subject("causal", "mixtral"), Subject("vision", "llava")]
 REFUSED = {
-    Subject("causal", "llama4_text"): "common interface for experts",
+    Subject("causal", "dbrx"): "common interface for experts",
     Subject("causal", "rwkv"): "rewrites its own weights",
     Subject("vision", "blip-2"): "text alone",
     Subject("vision", "florence2"): "encoder-decoder",

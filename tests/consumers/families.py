@@ -38,6 +38,9 @@ _HYBRID = {
     "shared_expert_intermediate_size": 128,
     "initializer_range": 0.04,  # Its recurrence magnifies rounding.
 }
+# vLLM weights the inputs of one expert a token only. The first block has an ordinary MLP.
+_BATCHED = {"num_experts_per_tok": 1, "num_local_experts": 2, "interleave_moe_layer_step": 2}
+_BATCHED |= {"intermediate_size_mlp": 256}
 SETTINGS = {
     "llama": {},
     "qwen3": _HEADS,
@@ -52,6 +55,7 @@ SETTINGS = {
     "gpt2": {},
     "gpt_oss": _ALL | {"num_local_experts": 4, "head_dim": 64},
     "granitemoe": _ALL | {"num_local_experts": 4},
+    "llama4_text": _HEADS | _BATCHED,
 }
 
 

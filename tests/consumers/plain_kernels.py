@@ -108,14 +108,13 @@ def run_experts(method, layer, x, topk_weights, topk_ids, **_):
         bias = None if biases is None else biases[expert]
         return functional.linear(inputs, method.stacks[stack][expert], bias)
 
-    assert not layer.apply_router_weight_on_input
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique():
         tokens, slots = torch.where(topk_ids == expert)
-        hidden = activate(layer, project("w13", x[tokens], expert))
-        total.index_add_(
-            0, tokens, project("w2", hidden, expert) * topk_weights[tokens, slots, None]
-        )
+        shares, is_on_input = topk_weights[tokens, slots, None], layer.apply_router_weight_on_input
+        inputs = (x[tokens] * shares).to(x.dtype) if is_on_input else x[tokens]
+        outputs = project("w2", activate(layer, project("w13", inputs, expert)), expert)
+        total.index_add_(0, tokens, outputs.float() if is_on_input else outputs * shares)
     return total.to(x.dtype)
 
 

@@ -58,6 +58,7 @@ STOPPED = {
     f"granite as {CT}": ("granitemoe", {"format": CT, "symmetric": True}),
     f"gpt2 as {CT}": ("gpt2", {"format": CT}),
     "falcon for vllm": ("falcon", {"target": "vllm"}),
+    "llama 4 as awq": ("llama4_text", {"format": "awq", "skip": "self_attn"}),
 }
 GPU_ONLY = ("awq-gemv", "awq-gemv-fast")
 

@@ -24,6 +24,7 @@ pytestmark = pytest.mark.consumers
 
 CT = "compressed-tensors"
 FAMILIES = (*SETTINGS, "qwen2_5_vl")
+OF_ONE_FORMAT = ("gpt_oss", "llama4_text")
 PASSAGE = (
     "The Seine rises in Burgundy and flows north-west through Paris before it reaches the sea at "
     "Le Havre. For centuries, barges have carried grain, stone and wine along it."
@@ -74,7 +75,7 @@ def test_the_result_of_no_flags(tmp_path, vllm, family):
 
 
 @pytest.mark.parametrize("format", ["awq", "gptq", CT])
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "gpt_oss"])
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in OF_ONE_FORMAT])
 def test_every_format_that_it_reads(tmp_path, vllm, family, format):
     source = save_family(tmp_path / "source", family)
     result = quantized(tmp_path / "out", source, format=format, target="vllm")
@@ -93,6 +94,14 @@ def test_experts_that_would_be_one_group_wide(tmp_path, vllm):
     """On a GPU, Marlin would misread them at the group size 128."""
     source = save_family(tmp_path / "source", "qwen3_moe", hidden_size=256)
     assert outcome(vllm, quantized(tmp_path / "out", source)) == "right"
+
+
+def test_llama_4_without_experts(tmp_path, vllm):
+    """vLLM reorders the rows of q and k, but not their zero points."""
+    source = save_family(tmp_path / "source", "llama4_text", interleave_moe_layer_step=3)
+    assert outcome(vllm, quantized(tmp_path / "out", source)) == "right"
+    awq = quantized(tmp_path / "awq", source, format="awq", skip="self_attn")
+    assert outcome(vllm, awq) == "right"
 
 
 def test_a_wrong_zero_point_would_show(tmp_path, vllm):

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from saliq.checkpoint.weight_files import TensorInfo
 from saliq.conversion.contents import Contents
+from saliq.hf.batched_experts import list_experts_as_stored
 from saliq.hf.config import read_config
 from saliq.hf.experts import Experts, is_experts
 from saliq.hf.linears import is_linear
@@ -239,6 +240,7 @@ class _Matching:
 
 def layer_map_in(model: PreTrainedModel, packed: Contents) -> LayerMap:
     """`model` is on the meta device, buffers and all."""
+    list_experts_as_stored(model, (*packed.layers, *packed.float_keys))
     return _Matching(packed, model).run()
 
 

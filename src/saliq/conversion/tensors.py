@@ -17,6 +17,7 @@ from saliq.formats import activation_scales
 from saliq.formats.cache_scales import scale_keys
 from saliq.formats.format import Format
 from saliq.formats.registry import LAYOUTS, MLX
+from saliq.hf.batched_experts import STACKS, expert_lists
 from saliq.hf.experts import Experts
 from saliq.hf.result_keys import moved_to_embeddings
 from saliq.schemes.base import Scheme
@@ -237,13 +238,31 @@ class Dequantized(_Producer):
                 )
         return stacks
 
+    def _find_batches(self) -> dict[str, list[list[str]]]:
+        """For each stack of an `ExpertList`, the layers that lie side by side in each expert."""
+        layer_map = self.layer_map
+        if layer_map.model is None:
+            return {}
+        layers = {module: layer for layer, module in (layer_map.floats | layer_map.packed).items()}
+        batches = {}
+        for name, experts in expert_lists(layer_map.model).items():
+            for stack, roles in STACKS.items():
+                rows = [[layers[f"{name}.{i}.{r}"] for r in roles] for i in range(len(experts))]
+                batches[f"{rows[0][0].rsplit('.', 2)[0]}.{stack}"] = rows
+        return batches
+
     def __iter__(self) -> Iterator[Unit]:
         weights = {
             f"{layer}.weight" for layer in self.packed.layers.keys() - self.layer_map.stacked
         }
-        for key in sorted([*weights, *self._stacks, *self._float_keys()], key=natural_order):
+        batches = self._find_batches()
+        batched = {f"{n}.weight" for rows in batches.values() for row in rows for n in row}
+        keys = {*weights, *self._stacks, *batches, *self._float_keys()} - batched
+        for key in sorted(keys, key=natural_order):
             if key in self._stacks:
                 tensor = self._stack(self._stacks[key])
+            elif key in batches:
+                tensor = self._batch(batches[key])
             elif key in weights:
                 tensor = self._weight(key.removesuffix(".weight"))
             else:
@@ -267,6 +286,13 @@ class Dequantized(_Producer):
         for layer, (index, rows) in stack.places.items():
             stack.experts.oriented(whole)[index, rows] = self._weight(layer)
         return whole
+
+    def _batch(self, experts: list[list[str]]) -> Tensor:
+        def weight(layer: str) -> Tensor:
+            is_packed = layer in self.packed.layers
+            return self._weight(layer) if is_packed else self._float(f"{layer}.weight")
+
+        return torch.stack([torch.cat(list(map(weight, layers))).T for layers in experts])
 
     def _float(self, key: str) -> Tensor:
         tensor = self._read(key)

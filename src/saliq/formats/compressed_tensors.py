@@ -100,7 +100,11 @@ class CompressedTensors(Format):
     names_head = True
     states_symmetry = True
     transformers = InTransformers(
-        packages=("compressed-tensors",), keeps_layers=True, loads_experts=True, loads_head=True
+        packages=("compressed-tensors",),
+        keeps_layers=True,
+        loads_experts=True,
+        lists_batched_experts=True,
+        loads_head=True,
     )
     vllm = InVllm(loads=True, splits_expert_groups=False, stops_at_float_only=True)
 

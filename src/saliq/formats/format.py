@@ -38,6 +38,7 @@ class InTransformers:
     skips_float32_modules: bool = False  # those that a model asks to have in that type
     loads_conv1d: bool = False
     loads_experts: bool = False
+    lists_batched_experts: bool = False  # It wants them apart, and otherwise in their stacks.
     loads_head: bool = False
     expects_divisors: bool = False  # as `activation_scales` has them
     has_saliq_loader: bool = False  # `import saliq.transformers` takes the format over.

@@ -20,6 +20,8 @@ _ALWAYS_FLOAT = (
 _FLOAT_BY_TYPE = {"bloom": ("query_key_value",)}
 # The model types of which it loads no layout that packs most weights.
 UNPACKABLE_TYPES = ("aria", "falcon_mamba", "jamba", "mamba", "zamba2")
+# It reorders the rows of q and k as it loads these model types.
+REORDERING_TYPES = ("llama4", "llama4_text")
 # Experts whose hidden size is a multiple of this take its Marlin kernel.
 EXPERT_TILE = 128
 _EXPERTS = re.compile(r"(.*\.experts)(?:\.\d+\.\w+)?")

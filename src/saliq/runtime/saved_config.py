@@ -14,6 +14,8 @@ from saliq.formats import activation_scales, awq_gemm, cache_scales
 from saliq.formats.gguf import WHOLE_BLOCKS
 from saliq.formats.layout import Layout
 from saliq.formats.registry import AWQ, COMPRESSED_TENSORS, FORMATS, GGUF, GPTQ, LAYOUTS, MLX
+from saliq.formats.vllm_names import REORDERING_TYPES
+from saliq.hf.batched_experts import ExpertList
 from saliq.hf.linears import is_linear
 from saliq.layers.experts import PackedExperts
 from saliq.layers.linear import QuantizedLinear
@@ -25,8 +27,8 @@ _logger = logging.getLogger("saliq")
 def is_awkward_as_awq(model: Any, source: PackedCheckpoint) -> bool:
     """Whether vLLM or stock transformers may be unable to load the model as AWQ."""
     model_type = source.location.config.get("model_type")
-    has_experts = any(isinstance(module, PackedExperts) for module in model.modules())
-    return has_experts or model_type in (*activation_scales.FAMILIES, "gpt2")
+    has_experts = any(isinstance(m, PackedExperts | ExpertList) for m in model.modules())
+    return has_experts or model_type in (*activation_scales.FAMILIES, *REORDERING_TYPES, "gpt2")
 
 
 def saved_forms(model: Any, source: PackedCheckpoint) -> dict[str, tuple[Layout, Scheme]]:

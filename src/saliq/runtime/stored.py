@@ -16,6 +16,7 @@ from saliq.core import torch_compat
 from saliq.core.errors import ModelError
 from saliq.formats import cache_scales
 from saliq.formats.vllm_names import leaf
+from saliq.hf.batched_experts import expert_lists, list_experts_as_stored
 from saliq.hf.cache_hooks import caching_attentions
 from saliq.hf.experts import DOWN, Experts
 from saliq.hf.internals import ignore_unexpected_keys
@@ -57,6 +58,7 @@ class Packing(Edit):
 
     def before_loading(self, model: PreTrainedModel) -> None:
         layers = self._source.layers
+        list_experts_as_stored(model, (*layers, *self._source.float_keys))
         experts = locate_experts(model, layers)
         linears = locate_modules(model, layers.keys() - experts.keys())
         scaled = [key for key in self._source.float_keys if key.endswith(".scales")]
@@ -230,6 +232,8 @@ def dequantize(model: PreTrainedModel) -> None:
         if isinstance(module, QuantizedLinear):
             module.on_unpack = None
             unpack(module).requires_grad_()
+    for name, experts in expert_lists(model).items():
+        model.set_submodule(name, experts.stacked())
     fold_activation_scales(model)
     stop_rounding(model)
     vars(model.config).pop("quantization_config", None)

@@ -18,6 +18,7 @@ from saliq.checkpoint.weights import CheckpointWithDrafts, Weights
 from saliq.core.errors import ModelError
 from saliq.core.names import CONFIG_FILE
 from saliq.hf.auto_classes import require_text_input
+from saliq.hf.batched_experts import list_experts
 from saliq.hf.config import build_config
 from saliq.hf.experts import Experts, is_experts
 from saliq.hf.model_quirks import may_be_missing
@@ -32,6 +33,7 @@ from saliq.hf.skeleton import Block, build_skeleton, tied_names
 from saliq.hf.tokenizer import with_tokenizer_of
 from saliq.source import four_bits, fp8
 from saliq.source.lora.adapter import Adapter
+from saliq.source.unstacking import unstacked
 from saliq.structure.blocks import find_blocks
 
 _PACKED_KEY = re.compile(r"\.(qweight|weight_packed)$")
@@ -112,7 +114,9 @@ class Source:
     def build(self, stored_config: dict[str, Any]) -> PreTrainedModel:
         """The skeleton that another config would give."""
         config = build_config(stored_config, self.folder, self.trust_remote_code)
-        return build_skeleton(config, self.trust_remote_code)
+        model = build_skeleton(config, self.trust_remote_code)
+        list_experts(model)
+        return model
 
     def reopened(self, stored_config: dict[str, Any], weights: Weights) -> "Source":
         """This source with another config, and a view of its weights to match."""
@@ -128,10 +132,10 @@ class Source:
 
     def _open(self, stored_config: dict[str, Any], weights: Weights) -> None:
         self.stored_config = stored_config
-        self.checkpoint = self.unrotated = weights
         self.config = build_config(stored_config, self.folder, self.trust_remote_code)
         require_text_input(self.config, self.folder)
         self.model = self.build(stored_config)
+        self.checkpoint = self.unrotated = unstacked(weights, self.model)
         self.ties = tied_names(self.model)
         self.structures: dict[frozenset[str], Any] = {}  # as traced, by the layers to be packed
         self._rules = LoadingRules(self.model)

@@ -12,6 +12,7 @@ from saliq.core.names import CONFIG_FILE, STOP_KEY
 from saliq.formats.compressed_tensors import UNPACK_KEY
 from saliq.formats.registry import COMPRESSED_TENSORS, DENSE, GPTQ
 from saliq.formats.vllm_names import leaf
+from saliq.hf.batched_experts import batched_experts, expert_lists
 from saliq.hf.linears import is_linear
 from saliq.hf.model_quirks import kept_in_float32
 from saliq.schemes import PER_CHANNEL
@@ -106,6 +107,18 @@ def _experts(check: EngineCheck) -> Iterator[Finding]:
             yield Finding("It leaves the inputs of experts unrounded.", fatal=False)
 
 
+def _batched_experts(check: EngineCheck) -> Iterator[Finding]:
+    if (model := check.layer_map.model) is None:
+        return
+    if check.format.transformers.lists_batched_experts:
+        if stacked := batched_experts(model):
+            problem = f"It wants these experts stored one by one: {some(stacked)}."
+            yield Finding(problem, check.convert(DENSE))
+    elif listed := expert_lists(model):
+        problem = f"It loads these experts one by one only as compressed-tensors: {some(listed)}."
+        yield Finding(problem, check.convert(COMPRESSED_TENSORS))
+
+
 def _conversions(check: EngineCheck) -> Iterator[Finding]:
     if check.format.transformers.loads_experts and (keys := check.layer_map.converted):
         problem = f"It takes every weight that it merges for packed, but {some(keys)} is float."
@@ -194,6 +207,7 @@ RULES: tuple[Rule, ...] = (
     scheme_rules.in_transformers,
     _layer_kinds,
     _experts,
+    _batched_experts,
     _conversions,
     _initializers,
     _float_layers,

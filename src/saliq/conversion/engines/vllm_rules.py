@@ -14,6 +14,7 @@ from saliq.formats.names import ENGINE_NAMES
 from saliq.formats.registry import COMPRESSED_TENSORS, GPTQ
 from saliq.formats.vllm_names import (
     EXPERT_TILE,
+    REORDERING_TYPES,
     UNPACKABLE_TYPES,
     as_prefixed,
     as_run,
@@ -25,6 +26,7 @@ from saliq.formats.vllm_names import (
 )
 from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.schemes import PER_CHANNEL, STANDARD_GROUP_SIZES
+from saliq.schemes.floats import Fp8Block
 from saliq.schemes.named import name_of
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -165,6 +167,24 @@ def _float_only(check: EngineCheck) -> Iterator[Finding]:
         yield Finding(problem, check.quantize(), is_silent=model_type == "bloom" and not is_stopped)
 
 
+def _reordered_rows(check: EngineCheck) -> Iterator[Finding]:
+    """It knows compressed-tensors' codes and steps by name, and leaves all else in its order."""
+    if check.packed.location.config.get("model_type") not in REORDERING_TYPES:
+        return
+    stored = check.packed.schemes
+    schemes = {own for layer, own in stored.items() if leaf(layer) in ("q_proj", "k_proj")}
+    is_known = check.format is COMPRESSED_TENSORS
+    if any(not is_known or (own.is_plain and not own.symmetric) for own in schemes):
+        problem = (
+            "It reorders this model's q_proj and k_proj rightly only as compressed-tensors without "
+            "zero points, or in float (--skip self_attn)."
+        )
+        yield Finding(problem, check.quantize(), is_silent=check.format.vllm.loads)
+    elif any(isinstance(own, Fp8Block) for own in schemes):
+        problem = "It cannot reorder the rows of this model's q_proj and k_proj in blocks."
+        yield Finding(problem, check.quantize("--skip", "self_attn"))
+
+
 def _experts(check: EngineCheck) -> Iterator[Finding]:
     packed, support = check.packed, check.format.vllm
     sizes = {
@@ -233,6 +253,7 @@ RULES: tuple[Rule, ...] = (
     _head,
     _fused_layers,
     _float_only,
+    _reordered_rows,
     _experts,
     _float_layers,
     _activation_scales,

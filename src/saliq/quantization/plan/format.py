@@ -10,7 +10,7 @@ from saliq.formats import mlx
 from saliq.formats.format import Format
 from saliq.formats.names import ENGINE_NAMES, default_format
 from saliq.formats.registry import COMPRESSED_TENSORS, FORMATS, GGUF, GPTQ, MLX, check_widths
-from saliq.formats.vllm_names import leaf
+from saliq.formats.vllm_names import REORDERING_TYPES, leaf
 from saliq.hf.cache_hooks import caching_attentions
 from saliq.quantization.plan.forecast import Forecast, sizes_and_schemes
 from saliq.quantization.plan.layers import FOR_VLLM, Plan
@@ -18,7 +18,7 @@ from saliq.recipe.settings import Recipe
 from saliq.source.model import Source
 
 
-def _candidates(plan: Plan, recipe: Recipe) -> Iterator[Plan]:
+def _candidates(plan: Plan, recipe: Recipe, is_reordered: bool) -> Iterator[Plan]:
     """The most usual first. Zero points lower the error, so they are given up last."""
     usual = GGUF.name if recipe.mix else default_format(recipe.is_plain_awq)
     names = [recipe.format] if recipe.format else [usual, COMPRESSED_TENSORS.name]
@@ -33,6 +33,8 @@ def _candidates(plan: Plan, recipe: Recipe) -> Iterator[Plan]:
         yield candidate
         if recipe.symmetric is None and format.transformers.loads_experts and plan.experts:
             yield replace(candidate, has_symmetric_experts=True)
+        if recipe.symmetric is None and is_reordered and format is COMPRESSED_TENSORS:
+            yield replace(candidate, scheme=replace(plan.scheme, symmetric=True))
     if recipe.format is None and plan.experts:  # vLLM stops at this, if it misreads all the others.
         yield replace(plan, format=GPTQ.name)
 
@@ -102,7 +104,7 @@ def _why(tried: list[tuple[Plan, Preview]], plan: Plan, preview: Preview, recipe
 
 def with_format(source: Source, plan: Plan, recipe: Recipe) -> Plan:
     """The first layout that runs in both engines, or in the target. Failing that, vLLM wins."""
-    candidates = list(_candidates(plan, recipe))
+    candidates = list(_candidates(plan, recipe, source.config.model_type in REORDERING_TYPES))
     notes = _limits(source, candidates[0], recipe)
     if not (format := FORMATS[candidates[0].format]).has_entry or format.runner:
         return replace(candidates[0], notes=[*plan.notes, *notes])
