@@ -46,7 +46,8 @@ def test_the_reply_is_the_models(tmp_path, is_packed, options, shown):
     tokens = model.generate(torch.tensor([tokenizer.encode(shown)]), max_new_tokens=8)[0, -8:]
     result = generate(tmp_path, "--max-new-tokens", "8", *options)
     assert (result.exit_code, result.stdout) == (0, tokenizer.decode(tokens) + "\n")
-    assert result.stderr == "Stopped after 8 tokens. --max-new-tokens allows more.\n"
+    stopped = "Stopped after 8 tokens. --max-new-tokens allows more."
+    assert result.stderr.splitlines() == [f"Opening {tmp_path}.", stopped]
 
 
 def test_output_stays_text(tmp_path):

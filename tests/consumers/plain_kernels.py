@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBacken
 from vllm.model_executor.layers.quantization import auto_gptq
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQMoEMethod
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQMoEMethod
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_wna16,
 )
@@ -135,7 +136,12 @@ def make_plain(method_class, read_stack):
     method_class.apply = run_experts
 
 
+def look_up(ids, words, scales, _hidden, bits):
+    return expand(unpack(words[ids], bits), scales[ids], None, bits)
+
+
 def register():
+    compressed_tensors_embedding._dequant_gather_triton = look_up
     register_linear_kernel(PlainLinear, PlatformEnum.CPU)  # Behind vLLM's own.
     auto_gptq.verify_marlin_supported = lambda **_: None  # On a CPU it passes only 4 bits.
     make_plain(AutoAWQMoEMethod, awq_stack)

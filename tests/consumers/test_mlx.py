@@ -61,11 +61,19 @@ def test_every_family(tmp_path, mlx, family):
     [
         ("llama", {"bits": 3, "head_bits": 8, "skip": "layers.0.mlp"}),
         ("qwen3_moe", {"target_bits": 4.2}),
+        ("gemma3_text", {"embedding_bits": 8}),  # They are its head too.
     ],
 )
 def test_other_widths(tmp_path, mlx, family, options):
     quantize(source_of(tmp_path, family), tmp_path / "out", format="mlx", **options)
     assert_right(mlx, tmp_path / "out")
+
+
+def test_a_tied_table_that_was_loaded_and_saved(tmp_path, mlx):
+    source = source_of(tmp_path, "gemma3_text")
+    quantize(source, tmp_path / "out", format="mlx", effort="rtn", embedding_bits=8)
+    saliq.load(tmp_path / "out", torch.bfloat16, "cpu").save_pretrained(tmp_path / "saved")
+    assert_right(mlx, tmp_path / "saved")
 
 
 def test_a_converted_result(tmp_path, mlx):
@@ -75,6 +83,6 @@ def test_a_converted_result(tmp_path, mlx):
 
 
 def test_we_read_what_it_quantizes(tmp_path, mlx):
-    """Its embeddings are packed too, and we expand them to bfloat16."""
+    """Its embeddings are packed too."""
     source = source_of(tmp_path, "llama")
-    assert_right(mlx, tmp_path / "theirs", 0.02, quantized_from=str(source))
+    assert_right(mlx, tmp_path / "theirs", quantized_from=str(source))

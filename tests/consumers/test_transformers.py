@@ -41,6 +41,7 @@ RESULTS = {
     f"{CT}, mixtral": ("mixtral", MIXTURE, {"format": CT, "symmetric": True}),
     "3 bits, experts": ("mixtral", MIXTURE, {"bits": 3}),
     "3 bits, tied head of 8": ("qwen2", {"tie_word_embeddings": True}, {"bits": 3, "head_bits": 8}),
+    "embeddings": ("llama", {}, {"embedding_bits": 4, "symmetric": True}),
     "2 bits, head of 3": ("llama", {}, {"bits": 2, "head_bits": 3}),
     **{
         f"gptq, {bits} bits": ("positive", {}, {"format": "gptq", "bits": bits, "symmetric": False})
@@ -58,6 +59,7 @@ STOPPED = {
     f"granite as {CT}": ("granitemoe", {"format": CT, "symmetric": True}),
     f"gpt2 as {CT}": ("gpt2", {"format": CT}),
     "falcon for vllm": ("falcon", {"target": "vllm"}),
+    "embeddings of another scheme": ("llama", {"embedding_bits": 8}),
     "llama 4 as awq": ("llama4_text", {"format": "awq", "skip": "self_attn"}),
 }
 GPU_ONLY = ("awq-gemv", "awq-gemv-fast")

@@ -63,8 +63,8 @@ def test_what_modules_are_asked():
 
     layer, moves = Special(2, 2), []
     layer.register_buffer("extra", torch.ones(1), persistent=False)
-    torch_compat.become_linear(layer)
-    assert type(layer) is torch.nn.Linear and not list(layer.buffers())
+    torch_compat.become(layer, torch.nn.Linear, ["extra"])
+    assert type(layer) is torch.nn.Linear and "extra" in layer.state_dict()
     assert not (torch_compat.is_compiled(layer) or torch_compat.forward_hooks([layer]))
     layer.register_forward_pre_hook(print)
     layer.register_forward_hook(repr)

@@ -64,7 +64,7 @@ def assert_same(actual, expected):
     assert (actual.bits, actual.levels) == (expected.bits, expected.levels)
 
 
-WITH_WHOLE_ZEROS = [name for name in LAYOUTS if name != "mlx"]
+WITH_WHOLE_ZEROS = [name for name in LAYOUTS if name not in ("mlx", "gguf")]
 
 
 @pytest.mark.parametrize("format", WITH_WHOLE_ZEROS)

@@ -245,7 +245,7 @@ def test_damage_is_refused(result_of, tmp_path, scheme, change, message):
 @pytest.mark.parametrize(
     ("scheme", "options", "message"),
     [
-        ("fp6", {}, "must be one of fp8, "),
+        ("fp6", {}, "must be one of int2, .*, fp8, "),
         (4, {}, "takes a name"),
         ("mlp=int3", {}, "that no pattern matches"),
         ({"attention": "fp8"}, {}, "'attention' matches no linear"),

@@ -189,6 +189,7 @@ def inspect(
     ],
     bits: options.Bits = None,
     head_bits: options.HeadBits = None,
+    embedding_bits: options.EmbeddingBits = None,
     group_size: options.GroupSize = None,
     effort: options.Effort = "standard",
     samples: options.Samples = None,
@@ -221,6 +222,7 @@ def inspect(
     recipe = Recipe(
         **SchemeChoice.parse(scheme or ()).settings(bits),
         head_bits=head_bits,
+        embedding_bits=embedding_bits,
         group_size=group_size,
         effort=effort,
         samples=rows_to_draw(samples, effort),

@@ -83,6 +83,10 @@ HeadBits = Annotated[
     int | None,
     typer.Option(help="Quantize the output head too, to 2, 3, 4 or 8 bits.", show_default="float"),
 ]
+EmbeddingBits = Annotated[
+    int | None,
+    typer.Option(help="Quantize the embeddings too, for vLLM or MLX.", show_default="float"),
+]
 GroupSize = Annotated[
     int | None,
     typer.Option(

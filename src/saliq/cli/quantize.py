@@ -58,6 +58,7 @@ def quantize(
         int | None, typer.Option(help="With --target-bits, the fewest that a layer may get.")
     ] = None,
     head_bits: options.HeadBits = None,
+    embedding_bits: options.EmbeddingBits = None,
     group_size: options.GroupSize = None,
     symmetric: options.Symmetric = None,
     effort: options.Effort = "standard",
@@ -124,6 +125,7 @@ def quantize(
             bits=bits,
             target_bits=target_bits,
             head_bits=head_bits,
+            embedding_bits=embedding_bits,
             group_size=group_size,
             symmetric=symmetric,
             effort=effort,

@@ -10,7 +10,7 @@ from saliq.core.errors import SettingsError
 from saliq.formats import mlx
 from saliq.formats.format import Format, Rounding
 from saliq.formats.registry import MLX
-from saliq.formats.vllm_names import experts_of
+from saliq.formats.vllm_names import experts_of, is_embeddings
 from saliq.schemes.affine import Affine
 from saliq.schemes.base import Scheme
 
@@ -75,7 +75,8 @@ def check_fit(packed: PackedCheckpoint, format: Format) -> tuple[dict[str, Schem
         if not declared.is_plain:  # The one format that holds it does so exactly.
             continue
         scheme = replace(declared, symmetric=bool((zeros == declared.middle_code).all()))
-        kinds[layer] = scheme.bits, format.sets_experts_apart and bool(experts_of(layer))
+        is_apart = format.sets_experts_apart and bool(experts_of(layer))
+        kinds[layer] = scheme.bits, is_apart, is_embeddings(layer)
         if not scheme.symmetric:
             with_zeros.add(kinds[layer])
         step_error, offset_error = _errors(layer, steps, zeros, format, scheme)

@@ -40,6 +40,7 @@ class LayerMap:
     # Of those, the ones that transformers reads in float only as one tensor for all experts.
     stacked: set[str] = field(default_factory=set)
     transposed: set[str] = field(default_factory=set)  # packed layers that are GPT-2's Conv1D
+    embeddings: str | None = None  # the layer, if they are among the `packed`
     names: dict[str, str] = field(default_factory=dict)  # stored key -> the model's tensor
     converted: set[str] = field(default_factory=set)  # float weights that it merges or splits
     faults: list[str] = field(default_factory=list)  # where the tensors do not fit the model
@@ -66,7 +67,13 @@ class LayerMap:
 
     def float_modules(self) -> list[str]:
         """In both spellings, since loaders differ on which of them they match."""
-        return sorted({*self.floats, *self.floats.values()})
+        names = {*self.floats, *self.floats.values()}
+        if (
+            self.embeddings and self.model
+        ):  # Loaders find them by their class, as they would others.
+            tables = (n for n, m in self.model.named_modules() if isinstance(m, nn.Embedding))
+            names |= set(tables) - {self.packed[self.embeddings]}
+        return sorted(names)
 
     def module_of(self, layer: str) -> str:
         """The module that a packed layer is, or is part of."""
@@ -85,13 +92,13 @@ class LayerMap:
         return {layer for layer, module in self.floats.items() if module not in modules}
 
     def named(self, usual: Scheme, schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
-        """In both spellings, the layers of another scheme, and a head: vLLM's is no `Linear`."""
+        """In both spellings, the layers of another scheme, and tables: vLLM's are no `Linear`."""
         head = self.head
         return {
             name: scheme
             for layer, scheme in schemes.items()
             for name in (layer, self.module_of(layer))
-            if scheme != usual or self.module_of(layer) == head
+            if scheme != usual or self.module_of(layer) == head or layer == self.embeddings
         }
 
     def can_unpack(self, schemes: Mapping[str, Scheme]) -> bool:
@@ -162,6 +169,8 @@ class _Matching:
         if module is not None and is_linear(module):
             if not isinstance(module, nn.Linear):
                 layer_map.transposed.add(layer)
+        elif isinstance(module, nn.Embedding):
+            layer_map.embeddings = layer
         elif not may_be_unexpected(self.model, name):
             layer_map.faults.append(
                 f"{layer} is packed, but {type(self.model).__name__} has no such linear layer."

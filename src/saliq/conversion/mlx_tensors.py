@@ -1,4 +1,4 @@
-"""What mlx-lm stores otherwise than a layer at a time: stacked experts, and packed embeddings."""
+"""What mlx-lm stores otherwise than a layer at a time: stacked experts."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,8 @@ from torch import Tensor
 
 from saliq.checkpoint.weights import View, Weights
 from saliq.conversion.staging import Unit
-from saliq.core.errors import ModelError
-from saliq.formats.format import Declared
-from saliq.formats.mlx import MINIMA_PART, STACKED, expert_name, stacked_name
-from saliq.formats.registry import MLX
-from saliq.formats.vllm_names import experts_of, leaf
-
-_ROWS_AT_ONCE = 4096
+from saliq.formats.mlx import STACKED, expert_name, stacked_name
+from saliq.formats.vllm_names import experts_of
 
 
 def stacked(units: Iterable[Unit]) -> Iterator[Unit]:
@@ -45,9 +40,9 @@ def _stack(tensors: list[Tensor]) -> Tensor:
 
 
 class MlxWeights(View):
-    """With a layer for each expert's projection, and with embeddings expanded to floats."""
+    """With a layer for each expert's projection."""
 
-    def __init__(self, base: Weights, declared: Declared) -> None:
+    def __init__(self, base: Weights) -> None:
         super().__init__(base)
         self._places: dict[str, tuple[str, int]] = {}
         for key, info in base.tensors.items():
@@ -57,43 +52,10 @@ class MlxWeights(View):
                 for index in range(info.shape[0] if info.count else 0):
                     self._places[name := f"{expert_name(stack, index)}.{part}"] = key, index
                     self.tensors[name] = replace(info, shape=info.shape[1:])
-        tables = [
-            key.removesuffix(".scales")
-            for key in base.tensors
-            if key.endswith(".scales") and leaf(key.removesuffix(".scales")).startswith("embed")
-        ]
-        self._tables = {n: own for n, (own,) in MLX.declared_schemes(declared, tables).items()}
-        for table in tables:
-            self._expand(table)
-
-    def _expand(self, table: str) -> None:
-        scheme, steps = self._tables[table], self.tensors[f"{table}.scales"]
-        rows, groups = steps.shape if len(steps.shape) == 2 else (0, 0)
-        for part, slot in MLX.layout.slots(rows, groups * scheme.group_size, scheme).items():
-            info = self.tensors.pop(key := f"{table}.{part}", None)
-            if info is None or (info.shape, info.dtype.is_floating_point) != (
-                slot.shape,
-                slot.dtype.is_floating_point,
-            ):
-                raise ModelError(f"The tensor {key} in {self.folder} is missing or misshapen.")
-        self.tensors[f"{table}.weight"] = replace(steps, shape=(rows, groups * scheme.group_size))
-
-    def _table(self, table: str) -> Tensor:
-        stored = self.base.read(f"{table}.{part}" for part in ("weight", "scales", MINIMA_PART))
-        info, scheme = self.tensors[f"{table}.weight"], self._tables[table]
-        values = torch.empty(info.shape, dtype=info.dtype)
-        for rows in (slice(at, at + _ROWS_AT_ONCE) for at in range(0, len(values), _ROWS_AT_ONCE)):
-            try:
-                weight = MLX.layout.decode({leaf(k): t[rows] for k, t in stored.items()}, scheme)
-            except ValueError as error:
-                raise ModelError(f"{table} in {self.folder} cannot be read: {error}.") from error
-            values[rows] = weight.dequantize()
-        return values
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         wanted = set(names)
-        tables = {n: self._table(t) for t in self._tables if (n := f"{t}.weight") in wanted}
         places = {name: self._places[name] for name in wanted & self._places.keys()}
         stacks = self.base.read({key for key, _ in places.values()})
         experts = {name: stacks[key][index] for name, (key, index) in places.items()}
-        return self.base.read(wanted - tables.keys() - places.keys()) | tables | experts
+        return self.base.read(wanted - places.keys()) | experts

@@ -369,7 +369,7 @@ def open_located(location: Location, *, strict: bool = True) -> PackedCheckpoint
     declared = None if entry is None else parse_entry(entry, str(entry_file))
     checkpoint = split_if_joined(location.open_checkpoint())
     if declared and declared.format is MLX:
-        checkpoint = MlxWeights(checkpoint, declared)
+        checkpoint = MlxWeights(checkpoint)
     if declared and declared.dialect is MODELOPT:
         checkpoint = ModelOptWeights(checkpoint, declared.groups[0][0].inputs is not None)
     if not _packed_parts(checkpoint, bool(declared and declared.groups)):

@@ -4,7 +4,7 @@ The exception is the tables of a module's parameters, buffers and children.
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -119,11 +119,10 @@ def add_state_dict_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     module._register_state_dict_hook(hook)
 
 
-def become_linear(layer: nn.Linear) -> None:
-    """Turn an object of a subclass into a plain `nn.Linear`, with no buffers."""
-    layer._buffers.clear()
-    layer._non_persistent_buffers_set.clear()
-    layer.__class__ = nn.Linear
+def become(module: nn.Module, kind: type[nn.Module], former_buffers: Iterable[str]) -> None:
+    """Turn an object of a subclass into a plain `kind`."""
+    module._non_persistent_buffers_set.difference_update(former_buffers)
+    module.__class__ = kind
 
 
 def storage_class(tensor: Tensor) -> Any:

@@ -26,13 +26,16 @@ from saliq.formats.name_patterns import (
     matching,
     pattern_within,
 )
-from saliq.formats.vllm_names import as_run, experts_of, leaf
+from saliq.formats.vllm_names import as_run, experts_of, head_as_run, is_embeddings, leaf
 from saliq.schemes.affine import Affine
 from saliq.schemes.base import Scheme
 
 # Has transformers unpack the layers while loading, and not at the first call.
 UNPACK_KEY = "dequantize"
 _MIXED = "mixed-precision"
+# vLLM gives the embeddings of some models no name, and so finds them only by their class.
+_EMBEDDING = "Embedding"
+_HEAD = "lm_head"
 _ALL_EXPERTS = r"re:.*\.experts\.\d+\."
 # vLLM judges a module of experts by these.
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
@@ -61,6 +64,7 @@ def _selected(patterns: Names, names: Names) -> set[str]:
     if "Linear" in patterns:
         return set(names)
     found = set(names).intersection(patterns)
+    found.update(filter(is_embeddings, names) if _EMBEDDING in patterns else ())
     return found.union(*(matching(p[3:], names) for p in patterns if p.startswith("re:")))
 
 
@@ -95,7 +99,7 @@ def _ignored(packed: Names, floats: Names) -> list[str]:
 class CompressedTensors(Format):
     name, layout = "compressed-tensors", AnyScheme()
     sets_experts_apart = True
-    has_group_sizes = has_cache_scales = True
+    has_group_sizes = has_cache_scales = packs_embeddings = True
     has_entry = True
     names_head = True
     states_symmetry = True
@@ -127,6 +131,7 @@ class CompressedTensors(Format):
         if UNSTATED in sizes and not is_plain:
             raise ModelError(f"A config group in {origin} has no group size.")
         targets = [tuple(_targets_of(group)) for group in groups.values()]
+        is_plain &= UNSTATED in sizes or not any(_EMBEDDING in own for own in targets)
         return Declared(
             self,
             entry,
@@ -143,7 +148,7 @@ class CompressedTensors(Format):
         """A name is more exact than a pattern. Any may be meant in another spelling."""
         named: dict[str, list[Scheme]] = {}
         for scheme, targets in reversed(declared.groups):
-            patterns = [target for target in targets if target.startswith("re:")]
+            patterns = [target for target in targets if target.startswith(("re:", _EMBEDDING))]
             named |= {name: [scheme] for name in _selected(patterns, names)}
         for scheme, targets in declared.groups:
             named |= {name: [scheme] for name in targets}
@@ -155,6 +160,10 @@ class CompressedTensors(Format):
     ) -> dict[str, Any]:
         experts = {name: named.get(name, scheme) for name in packed if experts_of(name)}
         targets = {"Linear": scheme} | {n: own for n, own in named.items() if n not in experts}
+        if _HEAD in named:
+            targets[head_as_run(_HEAD, packed)] = named[_HEAD]
+        if table := next(filter(is_embeddings, named), None):
+            targets[_EMBEDDING] = named[table]
         if set(experts.values()) - {scheme}:
             targets |= _expert_targets(experts)
         by_scheme = defaultdict(list)

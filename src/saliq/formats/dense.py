@@ -7,7 +7,7 @@ from saliq.schemes.base import Scheme
 class Dense(Format):
     name = "dense"
     is_float = True
-    has_group_sizes = has_group_index = True
+    has_group_sizes = has_group_index = packs_embeddings = True
     vllm = InVllm(loads=True)
     unchecked_note = "The weights are plain floats, so they should load wherever the original does."
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from saliq.core.errors import SettingsError
 from saliq.formats.layout import Layout
+from saliq.formats.vllm_names import is_embeddings
 from saliq.schemes import WIDTHS
 from saliq.schemes.affine import Affine
 from saliq.schemes.base import Scheme
@@ -109,6 +110,7 @@ class Format:
     has_group_sizes: bool = False  # several, in one model
     has_group_index: bool = False  # for reordered inputs
     has_cache_scales: bool = False
+    packs_embeddings: bool = False
     sets_experts_apart: bool = False  # They may lack zero points where other layers have them.
     prefers_symmetric: bool = False
 
@@ -152,6 +154,11 @@ class Format:
             raise SettingsError(
                 f"The format {self.name} has one group size for all layers, and these have "
                 "several. compressed-tensors holds them."
+            )
+        if not self.packs_embeddings and any(map(is_embeddings, layers)):
+            raise SettingsError(
+                f"The format {self.name} cannot hold packed embeddings. "
+                "compressed-tensors and mlx do, and dense holds their values."
             )
         for layer, size in layers.items():
             if obstacle := self.obstacle(*size, schemes[layer]):

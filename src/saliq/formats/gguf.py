@@ -94,7 +94,7 @@ WHOLE_BLOCKS = WholeBlocks()
 class Gguf(Format):
     name, layout = "gguf", Blocks()
     suffix = ".gguf"
-    has_group_sizes = True
+    has_group_sizes = packs_embeddings = True
     sets_experts_apart = True
     runner = "llama.cpp", "llama-cli --model"
     dialect = Dialect(

@@ -118,7 +118,7 @@ def _settings(scheme: Scheme) -> dict[str, Any]:
 
 class Mlx(Format):
     name, layout = "mlx", AffineLayout()
-    has_group_sizes = True
+    has_group_sizes = packs_embeddings = True
     has_entry = True
     names_head = True
     runner = "mlx-lm", "mlx_lm.chat --model"

@@ -1,6 +1,7 @@
 """What vLLM makes of stored layers: which it joins, and which it cannot take packed."""
 
 import re
+from collections.abc import Iterable
 
 # They run these as one layer each.
 _FUSED = {
@@ -22,13 +23,24 @@ _FLOAT_BY_TYPE = {"bloom": ("query_key_value",)}
 UNPACKABLE_TYPES = ("aria", "falcon_mamba", "jamba", "mamba", "zamba2")
 # It reorders the rows of q and k as it loads these model types.
 REORDERING_TYPES = ("llama4", "llama4_text")
+# The model types whose embeddings it can take packed. It builds those of others in float.
+EMBEDDING_PACKING_TYPES = (
+    *("llama", "mistral", "phi3", "granite", "olmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("gemma3", "gemma3_text", "deepseek_v2", "deepseek_v3", "qwen2_vl", "qwen2_5_vl"),
+)
+_EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings")
 # Experts whose hidden size is a multiple of this take its Marlin kernel.
 EXPERT_TILE = 128
+_LANGUAGE_PART = "model.language_model."
 _EXPERTS = re.compile(r"(.*\.experts)(?:\.\d+\.\w+)?")
 
 
 def leaf(layer: str) -> str:
     return layer.rpartition(".")[2]
+
+
+def is_embeddings(layer: str) -> bool:
+    return leaf(layer) in _EMBEDDINGS
 
 
 def is_in_block(layer: str) -> bool:
@@ -59,4 +71,10 @@ def marlin_misreads(hidden: int, intermediate: int, group_size: int) -> bool:
 
 def as_prefixed(layer: str) -> str:
     """vLLM puts a multimodal model's parts the other way round than transformers."""
-    return layer.replace("model.language_model.", "language_model.model.", 1)
+    return layer.replace(_LANGUAGE_PART, "language_model.model.", 1)
+
+
+def head_as_run(head: str, others: Iterable[str]) -> str:
+    """The name by which it looks for a head's scheme. `others` are modules of the same model."""
+    is_multimodal = any(name.startswith(_LANGUAGE_PART) for name in others)
+    return f"language_model.{head}" if is_multimodal and "." not in head else head

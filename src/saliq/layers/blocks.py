@@ -22,7 +22,7 @@ class BlockLinear(ExpandingLinear):
         self.packed = tuple(store([blocks]) if store else [blocks])
         self._list_as_buffers(self.packed)
 
-    def _outputs(self, rows: slice, fetched: bool = True) -> QuantizedWeight:
+    def _outputs(self, rows: slice | Tensor, fetched: bool = True) -> QuantizedWeight:
         blocks: Tensor = self.packed[0][rows]
         blocks = blocks.to(self._device) if fetched else blocks
         return replace(self._form, codes=blocks, steps=blocks[:, :0], zeros=blocks[:, :0])

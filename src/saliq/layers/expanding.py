@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from saliq.formats import bitstream
-from saliq.layers.linear import QuantizedLinear, Store
+from saliq.layers.linear import PackedModule, QuantizedLinear, Store
 from saliq.schemes.weight import QuantizedWeight
 
 _STEP_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float16, torch.bfloat16)
@@ -27,8 +27,8 @@ def _narrowed(weight: QuantizedWeight) -> tuple[Tensor, float]:
     return steps.clone(memory_format=torch.contiguous_format), 1.0
 
 
-class ExpandingLinear(QuantizedLinear):
-    """Rounds its inputs as its scheme says. It saves memory, and no time."""
+class ExpandingModule(PackedModule):
+    """Holds a weight of any scheme by rows, so that some can be expanded alone."""
 
     packed: tuple[Tensor, ...]  # codes, steps and zero points
 
@@ -48,7 +48,7 @@ class ExpandingLinear(QuantizedLinear):
         self.packed = tuple(store(tensors) if store else tensors)
         self._list_as_buffers(self.packed)
 
-    def _outputs(self, rows: slice, fetched: bool = True) -> QuantizedWeight:
+    def _outputs(self, rows: slice | Tensor, fetched: bool = True) -> QuantizedWeight:
         parts = (tensor[rows] if len(tensor) > 1 else tensor for tensor in self.packed)
         codes, steps, zeros = (tensor.to(self._device) if fetched else tensor for tensor in parts)
         if self._form.bits <= 4:
@@ -61,6 +61,10 @@ class ExpandingLinear(QuantizedLinear):
         narrow = (weight.steps.to(dtype) for dtype in (torch.float16, torch.bfloat16))
         exact = (steps for steps in narrow if torch.equal(steps.float(), weight.steps))
         return replace(weight, steps=next(exact, weight.steps))
+
+
+class ExpandingLinear(ExpandingModule, QuantizedLinear):  # type: ignore[override]
+    """Rounds its inputs as its scheme says. It saves memory, and no time."""
 
     def forward(self, x: Tensor) -> Tensor:
         if (scheme := self._form.inputs) is not None:

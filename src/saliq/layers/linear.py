@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,22 +19,23 @@ from saliq.schemes.integer import IntegerScheme
 from saliq.schemes.weight import QuantizedWeight
 
 Store = Callable[[Sequence[Tensor]], list[Tensor]]
+_BUFFER = "packed_"
+# An empty module's one buffer. transformers counts it at the module's size, and puts it on the
+# device where the module is to run.
+MARKER = f"{_BUFFER}reserved"
 
 
-class QuantizedLinear(nn.Linear):
+class PackedModule(nn.Module):
     """Holds its weight once, and packed. Its state dict is in `saved_as`.
 
-    It is empty until `hold` is called. It is an `nn.Linear` because adapter libraries look for one.
+    It is empty until `hold` is called.
     """
 
     saved_as: tuple[Layout, Scheme] = (AWQ.layout, IntegerScheme())
+    float_class: ClassVar[type[nn.Module]]  # what `unpack` makes of it
 
-    def __init__(
-        self, in_features: int, out_features: int, bias: nn.Parameter | None, dtype: torch.dtype
-    ) -> None:
-        nn.Module.__init__(self)
+    def start_empty(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
         self.in_features, self.out_features = in_features, out_features
-        self.register_parameter("bias", bias)
         self.offloaded = False
         self.on_unpack: Callable[[], None] | None = None
         self._dtype = dtype
@@ -52,12 +53,16 @@ class QuantizedLinear(nn.Linear):
 
     def _list_as_buffers(self, tensors: Sequence[Tensor]) -> None:
         """So that they count in `get_memory_footprint`."""
-        self._buffers.clear()
+        self._take_packed_buffers()
         for index, tensor in enumerate(tensors):
-            self.register_buffer(f"packed_{index}", tensor, persistent=False)
+            self.register_buffer(f"{_BUFFER}{index}", tensor, persistent=False)
+
+    def _take_packed_buffers(self) -> dict[str, Any]:
+        names = [name for name in self._buffers if name.startswith(_BUFFER)]
+        return {name: self._buffers.pop(name) for name in names}
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         shape = (self.out_features, self.in_features)
         if self._device.type == "meta":  # For initializers to write to.
             return torch.empty(shape, dtype=self._dtype, device="meta")
@@ -75,11 +80,11 @@ class QuantizedLinear(nn.Linear):
         if target.device != self._device:
             self.hold(self.restore(fetched=False), target.device)
         self._dtype = target.dtype
-        buffers, self._buffers = self._buffers, {}
+        buffers = self._take_packed_buffers()
         try:
             return super()._apply(fn, recurse)
         finally:
-            self._buffers = buffers
+            self._buffers.update(buffers)
 
     def _encoded(self) -> dict[str, Tensor]:
         weight, (layout, scheme) = self.restore(), self.saved_as
@@ -120,6 +125,19 @@ class QuantizedLinear(nn.Linear):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
+    """It is an `nn.Linear` because adapter libraries look for one."""
+
+    float_class = nn.Linear
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: nn.Parameter | None, dtype: torch.dtype
+    ) -> None:
+        nn.Module.__init__(self)
+        self.register_parameter("bias", bias)
+        self.start_empty(in_features, out_features, dtype)
 
 
 class KernelLinear(QuantizedLinear):
@@ -178,24 +196,24 @@ class ReorderedLinear(KernelLinear):
         return super().forward(x if self._order is None else x.index_select(-1, self._order))
 
 
-def _values(layer: nn.Linear) -> Tensor:
-    if not isinstance(layer, QuantizedLinear):
-        return layer.weight.data
+def _values(layer: nn.Module) -> Tensor:
+    if not isinstance(layer, PackedModule):
+        return layer.get_parameter("weight").data
     return layer.restore().dequantize().to(layer._dtype).contiguous()
 
 
-def unpack(layer: nn.Linear) -> nn.Parameter:
-    """Make `layer` an ordinary float `nn.Linear` if it is not one yet, and return its weight.
+def unpack(layer: nn.Module) -> nn.Parameter:
+    """Make `layer` an ordinary float module if it is not one yet, and return its weight.
 
     It stays the same object, since whoever writes to its weight holds it and not its parent.
     """
-    if isinstance(layer, QuantizedLinear):
+    if isinstance(layer, PackedModule):
         weight = nn.Parameter(_values(layer), requires_grad=False)
         attributes, on_unpack = vars(layer), layer.on_unpack
         for name in ("packed", "offloaded", "on_unpack", "_dtype", "_device"):
             del attributes[name]
         attributes.pop("saved_as", None)
-        torch_compat.become_linear(layer)
+        torch_compat.become(layer, layer.float_class, layer._take_packed_buffers())
         layer.register_parameter("weight", weight)
         rebind_dispatched_forward(layer)
         if on_unpack is not None:

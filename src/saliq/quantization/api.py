@@ -92,6 +92,7 @@ def quantize(
     target_bits: float | None = None,
     min_bits: int | None = None,
     head_bits: int | None = None,
+    embedding_bits: int | None = None,
     group_size: int | None = None,
     symmetric: bool | None = None,
     effort: EffortName = "standard",
@@ -148,7 +149,7 @@ def quantize(
     deciding = {
         **{"scheme": scheme, "bits": bits, "target_bits": target_bits, "head_bits": head_bits},
         **{"group_size": group_size, "format": format, "target": target},
-        "tensor_parallel": tensor_parallel,
+        **{"tensor_parallel": tensor_parallel, "embedding_bits": embedding_bits},
     }
     fitting = _fit(fit, context, engine, gpu, deciding)
     devices = _devices(device, distributed)
@@ -162,6 +163,7 @@ def quantize(
             target_bits=target_bits,
             min_bits=min_bits,
             head_bits=head_bits,
+            embedding_bits=embedding_bits,
             group_size=group_size,
             symmetric=None if symmetric is None else bool(symmetric),
             effort=effort,

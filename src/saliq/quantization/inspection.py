@@ -131,6 +131,7 @@ def _source(
         "bytes": sum(info.bytes for info in source.checkpoint.tensors.values()),
         "bits": plan.scheme.bits,
         "head_bits": plan.head and plan.head.bits,
+        "embedding_bits": None if plan.mix else plan.embeddings and plan.embeddings.bits,
         "group_size": plan.scheme.group_size,
         **_schemes([scheme for _, _, scheme in stored_layers(source, plan)]),
         "format": plan.format,

@@ -24,6 +24,7 @@ from saliq.hf.tokenizer import read_tokenizer
 from saliq.quantization import own_text, speech
 from saliq.quantization.choices.ladder import Ladder
 from saliq.quantization.plan import widths
+from saliq.quantization.plan.embeddings import ready_for_embeddings, with_embeddings
 from saliq.quantization.plan.format import with_format
 from saliq.quantization.plan.layers import Plan, make_plan
 from saliq.quantization.plan.mix import with_usual_types
@@ -62,11 +63,16 @@ def open_source(
     if recipe.rotate:
         _require_one_stack(source, "--rotate")
         source = ready_to_rotate(source, recipe)
+    if recipe.embedding_bits:
+        _require_one_stack(source, "--embedding-bits")
+        source, recipe = ready_for_embeddings(source, recipe)
     degree = recipe.tensor_parallel
     if degree is None or (degree == 1 and recipe.group_size is None):
         plan = make_plan(source, recipe, oversized)
     else:
         source, plan = plan_for_degree(source, recipe, degree, oversized)
+    if recipe.embedding_bits:
+        plan = with_embeddings(source, plan, recipe.embedding_bits, oversized)
     if recipe.rotate:
         source, plan = with_rotation(source, plan, recipe)
     if plan.mix:

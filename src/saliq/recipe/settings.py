@@ -14,7 +14,7 @@ from saliq.schemes import WIDTHS
 EffortName = Literal["rtn", "awq", "standard", "best"]
 KvCache = Literal["fp8"]
 Vision = Literal["float", "w8a8"]
-_WIDTHS = ("bits", "min_bits", "head_bits")
+_WIDTHS = ("bits", "min_bits", "head_bits", "embedding_bits")
 _LIMITS = {
     "samples": (1, 1 << 16),
     "seq_len": (2, 1 << 17),
@@ -79,6 +79,7 @@ class Recipe:
     target_bits: float | None = None
     min_bits: int | None = None  # of any layer, with `target_bits`
     head_bits: int | None = None
+    embedding_bits: int | None = None
     scheme: str | None = None  # as `scheme_choice` writes it
     kv_cache: KvCache | None = None
     fixed_mix: bool = False  # whether a mix has llama.cpp's own types
@@ -137,13 +138,14 @@ class Recipe:
     @property
     def widths(self) -> set[int]:
         """All that a layer of the result may have."""
-        return {*self.block_widths, *filter(None, [self.head_bits])}
+        return {*self.block_widths, *filter(None, [self.head_bits, self.embedding_bits])}
 
     @property
     def is_plain_awq(self) -> bool:
         """Whether every reader of AWQ files could take the result."""
         has_only_4 = self.widths == {4} and self.target_bits is None
-        return has_only_4 and not (self.head_bits or self.scheme or self.kv_cache)
+        packs_tables = self.head_bits or self.embedding_bits
+        return has_only_4 and not (packs_tables or self.scheme or self.kv_cache)
 
     @property
     def scheme_choice(self) -> SchemeChoice:
@@ -160,7 +162,7 @@ class Recipe:
         check_one_width(None if self.bits == Recipe.bits else self.bits, self.target_bits)
         if self.min_bits is not None and self.target_bits is None:
             raise SettingsError("--min-bits goes with --target-bits.")
-        for name in ("target_bits", "head_bits"):
+        for name in ("target_bits", "head_bits", "embedding_bits"):
             if self.scheme and getattr(self, name) is not None:
                 raise SettingsError(f"{flag(name)} is for integer weights, and not for --scheme.")
 

@@ -17,8 +17,9 @@ from saliq.formats.registry import AWQ, COMPRESSED_TENSORS, FORMATS, GGUF, GPTQ,
 from saliq.formats.vllm_names import REORDERING_TYPES
 from saliq.hf.batched_experts import ExpertList
 from saliq.hf.linears import is_linear
+from saliq.hf.skeleton import vocabulary_tables
 from saliq.layers.experts import PackedExperts
-from saliq.layers.linear import QuantizedLinear
+from saliq.layers.linear import PackedModule
 from saliq.schemes.base import Scheme
 
 _logger = logging.getLogger("saliq")
@@ -39,8 +40,10 @@ def saved_forms(model: Any, source: PackedCheckpoint) -> dict[str, tuple[Layout,
         return {layer: (LAYOUTS[format.name], scheme) for layer, scheme in source.schemes.items()}
     gemm, general = AWQ.layout, COMPRESSED_TENSORS.layout
     is_general = source.layout is general
-    # Other loaders take a packed head only in that format.
-    is_plain = not (is_general and isinstance(model.get_output_embeddings(), QuantizedLinear))
+    # Other loaders take a packed head or packed embeddings only in that format.
+    is_plain = not (
+        is_general and any(isinstance(t, PackedModule) for t in vocabulary_tables(model))
+    )
     # That format was chosen so that both engines load it. Saving would not join experts for vLLM.
     if is_general and is_awkward_as_awq(model, source) and not source.has_joined_experts:
         is_plain = False
@@ -58,11 +61,11 @@ def saved_forms(model: Any, source: PackedCheckpoint) -> dict[str, tuple[Layout,
 def entry_for_saving(model: Any, source: PackedCheckpoint) -> dict[str, Any]:
     """Of the format that `saved_forms` has chosen."""
     entry, modules = source.location.entry or {}, dict(model.named_modules())
-    packed = {name: m.saved_as for name, m in modules.items() if isinstance(m, QuantizedLinear)}
+    packed = {name: m.saved_as for name, m in modules.items() if isinstance(m, PackedModule)}
     format = next((FORMATS[layout.format] for layout, _ in packed.values()), AWQ)
     if format is GGUF:
         return {"quant_method": GGUF.name}
-    if format is MLX:  # It says nothing of float layers.
+    if format is MLX and len(packed) == len(source.layers):  # It says nothing of float layers.
         return copy.deepcopy(entry)
     is_same = source.declared and source.declared.format is source.format is format
     is_same = is_same and source.layout == format.layout  # GPTQ's zero points have versions.
@@ -75,8 +78,8 @@ def entry_for_saving(model: Any, source: PackedCheckpoint) -> dict[str, Any]:
     if format is AWQ:
         return awq_gemm.quantization_config(source.scheme, floats)
     schemes = {name: scheme for name, (_, scheme) in (saved_forms(model, source) | packed).items()}
-    usual, head = Counter(schemes.values()).most_common(1)[0][0], model.get_output_embeddings()
-    named = {name: s for name, s in schemes.items() if s != usual or modules.get(name) is head}
+    usual, tables = Counter(schemes.values()).most_common(1)[0][0], vocabulary_tables(model)
+    named = {name: s for name, s in schemes.items() if s != usual or modules.get(name, 0) in tables}
     floats += source.declared.skipped if source.declared else ()
     cache = {cache_scales.KEY: entry[cache_scales.KEY]} if source.has_fp8_cache else {}
     return format.make_entry(usual, schemes, floats, named) | cache

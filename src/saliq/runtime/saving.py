@@ -13,7 +13,9 @@ from saliq.conversion.preview import with_stop
 from saliq.core.errors import SettingsError
 from saliq.core.files import read_json, write_json
 from saliq.core.names import CONFIG_FILE
+from saliq.formats import mlx
 from saliq.formats.mlx_config import older_names
+from saliq.formats.quant_config import ENTRY_KEY
 from saliq.formats.registry import MLX
 from saliq.layers.blocks import BlockLinear
 
@@ -28,7 +30,8 @@ def save_pretrained(model: PreTrainedModel, save_directory: Any, *args: Any, **k
     file = Path(save_directory, CONFIG_FILE)
     if file.is_file() and (saved := open_packed(file.parent)) is not None:
         if saved.format is MLX:  # transformers has renamed what mlx-lm reads.
-            write_json(file, (config := read_json(file)) | older_names(config))
+            config = read_json(file)
+            write_json(file, config | older_names(config) | {mlx.CONFIG_KEY: config[ENTRY_KEY]})
         findings = examine(saved, make_layer_map(saved, trust_remote_code=False))["transformers"]
         if obstacle := next((finding for finding in findings if finding.fatal), None):
             write_json(file, with_stop(read_json(file), obstacle))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,10 +29,19 @@ from saliq.layers.activations import (
     fold_when_saved_as_float,
 )
 from saliq.layers.blocks import BlockLinear
+from saliq.layers.embedding import emptied
 from saliq.layers.expanding import ExpandingLinear
 from saliq.layers.experts import PackedExperts
 from saliq.layers.fp8_cache import round_cache, stop_rounding
-from saliq.layers.linear import KernelLinear, PackedLinear, QuantizedLinear, ReorderedLinear, unpack
+from saliq.layers.linear import (
+    MARKER,
+    KernelLinear,
+    PackedLinear,
+    PackedModule,
+    QuantizedLinear,
+    ReorderedLinear,
+    unpack,
+)
 from saliq.runtime.adapters import watch_for_adapters
 from saliq.runtime.host_experts import experts_for_host
 from saliq.runtime.offload import Offload
@@ -41,10 +50,6 @@ from saliq.runtime.saving import check_when_saved
 from saliq.schemes.base import Scheme
 from saliq.schemes.ggml import GgmlScheme
 from saliq.schemes.weight import QuantizedWeight
-
-# An empty layer's one buffer. transformers counts it at the layer's size, and puts it on the
-# device where the layer is to run.
-_MARKER = "reserved"
 
 
 class Packing(Edit):
@@ -65,7 +70,10 @@ class Packing(Edit):
         activations = locate_modules(model, [key.removesuffix(".scales") for key in scaled])
         self._replace_experts(model, experts)
         for stored_name, name in linears.items():
-            self._replace_linear(model, stored_name, name)
+            if name is not None and isinstance(model.get_submodule(name), nn.Embedding):
+                self._empty_embeddings(model, stored_name, name, linears.values())
+            else:
+                self._replace_linear(model, stored_name, name)
         for stored_name, name in activations.items():
             if name is not None and not (activation := model.get_submodule(name)).state_dict():
                 channels = self._source.checkpoint.tensors[f"{stored_name}.scales"].count
@@ -79,7 +87,7 @@ class Packing(Edit):
 
     def reserved_bytes(self, name: str) -> int | None:
         layer, _, last = name.rpartition(".")
-        if last != _MARKER or layer not in self._stored_names:
+        if last != MARKER or layer not in self._stored_names:
             return None
         return sum(info.bytes for info in self._source.parts(self._stored_names[layer]).values())
 
@@ -92,8 +100,8 @@ class Packing(Edit):
         last_layers = self._last_layers_for_host(model)
         for name, stored_name in self._stored_names.items():
             layer = model.get_submodule(name)
-            assert isinstance(layer, QuantizedLinear)
-            device = self._device or layer.get_buffer(_MARKER).device
+            assert isinstance(layer, PackedModule)
+            device = self._device or layer.get_buffer(MARKER).device
             weight = self._source.read(stored_name, device)
             if isinstance(layer, KernelLinear):
                 weight = with_narrow_steps(weight, stored_name)
@@ -113,7 +121,7 @@ class Packing(Edit):
         """The modules of experts that the GPU has no room for, by the layer that completes each."""
         if self._device is None or self._device.type != "cuda":
             return {}
-        sizes = {name: self.reserved_bytes(f"{name}.{_MARKER}") or 0 for name in self._stored_names}
+        sizes = {name: self.reserved_bytes(f"{name}.{MARKER}") or 0 for name in self._stored_names}
         # An expert's layer is named `module.index.projection`.
         last = {name.rsplit(".", 2)[0]: name for name in self._stored_names}
         chosen = experts_for_host(model, sizes, self._device)
@@ -136,20 +144,34 @@ class Packing(Edit):
                     raise ModelError(f"The tensor {key} is not a positive scale for a cache.")
             round_cache(attention, [scales[key].clone() for key in keys])
 
-    def _empty_layer(
-        self, name: str, stored_name: str, size: tuple[int, int], like: Tensor, bias: object = None
-    ) -> QuantizedLinear:
+    def _reserve(self, layer: PackedModule, name: str, stored_name: str) -> None:
+        size = layer.out_features, layer.in_features
         if (stored := tuple(self._source.layers[stored_name])) != size:
             raise ModelError(
                 f"{stored_name} in {self._source.folder} has {stored[1]} inputs and {stored[0]} "
                 f"outputs, but the configuration calls for {size[1]} and {size[0]}."
             )
+        layer.register_buffer(MARKER, torch.empty(1, device="meta"), persistent=False)
+        self._stored_names[name] = stored_name
+
+    def _empty_layer(
+        self, name: str, stored_name: str, size: tuple[int, int], like: Tensor, bias: object = None
+    ) -> QuantizedLinear:
         layer = _layer_for(self._source.schemes[stored_name])(
             size[1], size[0], bias if isinstance(bias, nn.Parameter) else None, like.dtype
         )
-        layer.register_buffer(_MARKER, torch.empty(1, device="meta"), persistent=False)
-        self._stored_names[name] = stored_name
+        self._reserve(layer, name, stored_name)
         return layer
+
+    def _empty_embeddings(
+        self, model: PreTrainedModel, stored_name: str, name: str, packed: Collection[str | None]
+    ) -> None:
+        """A head that is tied to them multiplies by the same codes."""
+        for tied, original in model.all_tied_weights_keys.items():
+            if original == f"{name}.weight" and (head := tied.rpartition(".")[0]) not in packed:
+                self._replace_linear(model, stored_name, head)
+        table: Any = model.get_submodule(name)
+        self._reserve(emptied(table), name, stored_name)
 
     def _replace_linear(self, model: PreTrainedModel, stored_name: str, name: str | None) -> None:
         if name is None or not is_linear(linear := model.get_submodule(name)):
@@ -229,7 +251,7 @@ def dequantize(model: PreTrainedModel) -> None:
         if isinstance(module, PackedExperts):
             model.set_submodule(name, module.fused())
     for module in model.modules():
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, PackedModule):
             module.on_unpack = None
             unpack(module).requires_grad_()
     for name, experts in expert_lists(model).items():

@@ -11,14 +11,16 @@ from saliq.conversion.engines.vllm_splits import SPLIT_BY_INPUT, degrees_note
 from saliq.conversion.tensors import divisor_keys, effective_divisors
 from saliq.core.names import CONFIG_FILE
 from saliq.formats.names import ENGINE_NAMES
-from saliq.formats.registry import COMPRESSED_TENSORS, GPTQ
+from saliq.formats.registry import COMPRESSED_TENSORS, DENSE, GPTQ
 from saliq.formats.vllm_names import (
+    EMBEDDING_PACKING_TYPES,
     EXPERT_TILE,
     REORDERING_TYPES,
     UNPACKABLE_TYPES,
     as_prefixed,
     as_run,
     experts_of,
+    head_as_run,
     is_in_block,
     leaf,
     marlin_misreads,
@@ -130,7 +132,8 @@ def _head(check: EngineCheck) -> Iterator[Finding]:
         name for pair in layer_map.packed.items() if pair[1] == layer_map.head for name in pair
     }
     if format.names_head:
-        if not format.named_grids(check.entry, names):
+        as_matched = {head_as_run(name, layer_map.packed.values()) for name in names}
+        if not format.named_grids(check.entry, as_matched):
             yield Finding("The output head is packed, but no target names it.", check.convert())
     elif any(check.packed.layers.get(name, (0,))[0] % _VOCABULARY_UNIT for name in names):
         problem = f"It cannot pad this packed output head to a multiple of {_VOCABULARY_UNIT}."
@@ -141,6 +144,23 @@ def _head(check: EngineCheck) -> Iterator[Finding]:
     elif format.vllm.needs_head_listed and _skipped(check, names) == names:
         problem = "The output head is packed, but is not among the `modules_in_block_to_quantize`."
         yield Finding(problem, check.convert(COMPRESSED_TENSORS))
+
+
+def _embeddings(check: EngineCheck) -> Iterator[Finding]:
+    if (layer := check.layer_map.embeddings) is None:
+        return
+    scheme, model_type = check.packed.schemes[layer], check.packed.location.config.get("model_type")
+    if model_type not in EMBEDDING_PACKING_TYPES:
+        problem = f"It is not known to take the embeddings of a {model_type} model packed."
+    elif check.format is not COMPRESSED_TENSORS or not (scheme.is_plain and scheme.symmetric):
+        problem = "It takes packed embeddings only as compressed-tensors without zero points."
+    elif scheme.bits == 3:
+        problem = "It cannot look up embeddings of 3 bits."
+    elif f"{check.layer_map.head}.weight" in check.layer_map.ties:
+        problem = "It ties a head only to float embeddings."
+    else:
+        return
+    yield Finding(problem, check.convert(DENSE))
 
 
 def _fused_layers(check: EngineCheck) -> Iterator[Finding]:
@@ -251,6 +271,7 @@ RULES: tuple[Rule, ...] = (
     _widths,
     scheme_rules.in_vllm,
     _head,
+    _embeddings,
     _fused_layers,
     _float_only,
     _reordered_rows,

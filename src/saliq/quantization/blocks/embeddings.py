@@ -30,7 +30,7 @@ class PackedEmbeddings:
         self._module: Any = run.source.model.get_submodule(self._table.name)
         self._scheme = run.plan.scheme_of(self._table.name)
         self._path = Journal(run.work).embeddings_path
-        self._key = f"{run.source.module_key(self._table.name)}.{BLOCKS_PART}"
+        self._prefix = f"{run.source.module_key(self._table.name)}."
         record_path, world = self._path.with_suffix(".json"), run.world
         record = intact_record(record_path) if world.is_leader else None
         if not world.broadcast(record is not None):
@@ -45,15 +45,18 @@ class PackedEmbeddings:
         weight, energies = solve_table(run, table, self._module.weight.T, statistics)
         if not run.world.is_leader:
             return {}
-        shard = {self._key: run.plan.layout.encode(weight, self._scheme)[BLOCKS_PART].cpu()}
+        parts = run.plan.layout.encode(weight, self._scheme)
+        kept = [BLOCKS_PART] if run.plan.mix else parts
+        shard = {self._prefix + part: parts[part].cpu() for part in kept}
         run.watch.check()
         write_tensors(self._path, shard)
         record = table_record(run.plan, table, energies, shard, time.perf_counter() - started)
         return record | {"digests": {self._path.name: file_digest(self._path)}}
 
     def read(self) -> QuantizedWeight:
-        blocks = read_tensors(self._path)[self._key].to(self._run.device)
-        return WHOLE_BLOCKS.decode({BLOCKS_PART: blocks}, self._scheme)
+        run, stored = self._run, read_tensors(self._path)
+        parts = {key.removeprefix(self._prefix): t.to(run.device) for key, t in stored.items()}
+        return (WHOLE_BLOCKS if run.plan.mix else run.plan.layout).decode(parts, self._scheme)
 
     @contextlib.contextmanager
     def in_quantized_stream(self) -> Iterator[None]:

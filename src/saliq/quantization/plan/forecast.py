@@ -44,6 +44,8 @@ def _floats_to_come(source: Source, plan: Plan) -> dict[str, TensorInfo]:
     packed = [plan.parameter(layer) for layer in plan.packed]
     if plan.head and not plan.head.is_tied:
         packed.append(plan.parameter(plan.head.name))
+    if plan.embeddings:
+        packed.append(plan.parameter(plan.embeddings.name))
     gone = source.stored_keys(packed)
     new_keys = {
         origin.keys[0]: source.own_key(name)

@@ -71,8 +71,8 @@ def _limits(source: Source, plan: Plan, recipe: Recipe) -> list[str]:
         trust = source.trust_remote_code
         notes += llama_cpp.gguf_file(source.config, source.folder, source.side_files, trust).notes
     if recipe.target_bits is not None:  # Any layer may yet get any width.
-        head = source.module_key(plan.head.name) if plan.head else None
-        layers = {layer: size for layer, size in layers.items() if layer != head}
+        tables = [source.module_key(table.name) for table in plan.tables]
+        layers = {layer: size for layer, size in layers.items() if layer not in tables}
         for bits in sorted(recipe.block_widths):
             notes += format.check_layers(layers, dict.fromkeys(layers, plan.scheme.at(bits)))
     return list(dict.fromkeys(notes))
@@ -91,7 +91,7 @@ def _why(tried: list[tuple[Plan, Preview]], plan: Plan, preview: Preview, recipe
     sentences = [f"Format {_described(plan)}: {' and '.join(loading) or 'only saliq'} {verb} it."]
     first, first_preview = tried[0]
     if recipe.format is None and not (recipe.is_plain_awq or recipe.scheme or recipe.kv_cache):
-        sentences.append("AWQ holds only 4 bits, and no packed head that transformers takes.")
+        sentences.append("AWQ holds only 4 bits, and no packed table that transformers takes.")
     if cured := sorted(first_preview.obstacles.keys() - preview.obstacles.keys()):
         tried_as = first.format if first.format != plan.format else "it is with zero points"
         sentences.append(f"As {tried_as}, {first_preview.reason(cured[0])}")

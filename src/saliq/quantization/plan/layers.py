@@ -106,6 +106,10 @@ class Plan:
             return self.scheme
         if self.head and layer == self.head.name:
             return self.scheme.at(self.head.bits)
+        if self.embeddings and layer == self.embeddings.name:
+            scheme = self.scheme.at(self.embeddings.bits)
+            # vLLM looks up no zero points.
+            return scheme if MLX.holds(scheme) else replace(scheme, symmetric=True)
         scheme = self.scheme.at(self.widths.get(module, self.scheme.bits))
         if self.has_symmetric_experts and module in self.experts:
             return replace(scheme, symmetric=True)

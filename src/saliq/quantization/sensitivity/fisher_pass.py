@@ -112,8 +112,8 @@ class FisherPass:
         return read_tensors(self._path(block, "moments"))
 
     def table_moments(self) -> dict[str, Tensor]:
-        """Empty if the recipe has no such pass."""
-        if not self._run.recipe.needs_fisher_pass:
+        """Empty if the recipe has no such pass, or no mix."""
+        if not (self._run.recipe.needs_fisher_pass and self._plan.mix):
             return {}
         first, last = self._source.blocks[0], self._source.blocks[-1]
         return {
