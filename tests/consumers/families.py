@@ -66,6 +66,16 @@ def save_family(folder, family, dtype=torch.bfloat16, **changes):
     return save_tiny(folder, model=model)
 
 
+def save_seeing(folder, family):
+    """With a tower that can be packed, and with the names and settings of published checkpoints."""
+    save_tiny_vlm(folder, family, width=4, dtype=torch.bfloat16)
+    pixels = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "rescale_factor": 1 / 255}
+    edit_json(folder / "preprocessor_config.json", do_normalize=True, do_rescale=True, **pixels)
+    tower = {key: t for key, t in read_tensors(folder).items() if key.startswith("vision_tower.")}
+    renamed = {key.replace("tower.", "tower.vision_model."): t for key, t in tower.items()}
+    return edit_tensors(folder, dict.fromkeys(tower) | renamed)
+
+
 def add_draft_layer(folder, family):
     """For speculative decoding: under `mtp`, as Qwen stores it, or else one block past the last."""
     stored, last = read_tensors(folder), "model.layers.1."

@@ -25,8 +25,11 @@ def first_output(folder, auto, inputs):
 
 
 @torch.no_grad()
-def observe(folder, ids, question=None, widened=False, auto=None, **inputs):
-    """If `widened`, it computes in float32, once a first call has expanded the weights."""
+def observe(folder, ids, question=None, widened=False, auto=None, shown=None, **inputs):
+    """If `widened`, it computes in float32, once a first call has expanded the weights.
+
+    `shown` are all the inputs of a prompt with a picture, in place of `ids`.
+    """
     if auto:
         return first_output(folder, auto, inputs | ({"input_ids": ids} if ids else {}))
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -36,9 +39,10 @@ def observe(folder, ids, question=None, widened=False, auto=None, **inputs):
     if widened:
         model(torch.tensor([ids[:2]]))
         torch.nn.Module.float(model)
+    given = {name: torch.tensor(rows) for name, rows in (shown or {"input_ids": [ids]}).items()}
     return {
         "missing": sorted(report["missing_keys"]),
-        "logprobs": model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1),
+        "logprobs": model(**given).logits[0, :-1].float().log_softmax(-1),
         "reply": question and reply(folder, model, question),
     }
 

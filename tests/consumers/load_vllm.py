@@ -18,6 +18,7 @@ import importlib
 
 import torch
 from jobs import in_a_fork, serve
+from PIL import Image
 from vllm import LLM, SamplingParams
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -55,7 +56,7 @@ def as_table(positions, vocabulary):
     return table
 
 
-def observe(folder, ids, question=None, **options):
+def observe(folder, ids, question=None, picture=None, **options):
     llm = LLM(folder, **SETTINGS | options)
     if options.get("runner") == "pooling":
         [pooled] = llm.embed({"prompt_token_ids": ids}, use_tqdm=False)
@@ -64,7 +65,10 @@ def observe(folder, ids, question=None, **options):
     scoring = SamplingParams(
         max_tokens=4, temperature=0, prompt_logprobs=min(LIKELIEST, vocabulary), detokenize=False
     )
-    [scored] = llm.generate({"prompt_token_ids": ids}, scoring, use_tqdm=False)
+    prompt = {"prompt_token_ids": ids}
+    if picture:  # `ids` have one placeholder for it.
+        prompt["multi_modal_data"] = {"image": Image.open(picture).convert("RGB")}
+    [scored] = llm.generate(prompt, scoring, use_tqdm=False)
     seen = {"logprobs": as_table(scored.prompt_logprobs[1:], vocabulary)}
     if question:
         greedy = SamplingParams(max_tokens=16, temperature=0)

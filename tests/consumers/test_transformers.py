@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from consumers.families import SETTINGS, save_family
-from consumers.judging import IDS, QUESTION, mended, outcome, verdict
+from consumers.families import SETTINGS, save_family, save_seeing
+from consumers.judging import IDS, QUESTION, TOLERANCE, distances, mended, outcome, verdict
 from conversion.samples import CASES, WIDE, quantized
 from runs import quantize
 from tiny import save_tiny, tiny_model
@@ -11,6 +11,8 @@ from tiny_falcon import FORMS
 from tiny_vlm import save_tiny_vlm
 
 import saliq
+from saliq.vision.drawn import drawn_picture
+from saliq.vision.viewers import open_viewer
 
 pytestmark = pytest.mark.consumers
 
@@ -95,6 +97,20 @@ def test_results_load_and_compute_the_same(tmp_path, stock, name):
     result = quantized(tmp_path / "out", save_source(tmp_path / "a", family, settings), **options)
     assert outcome(stock, result) == "right"
     assert name == "dense" or verdict(result, "transformers")["loads"]
+
+
+@pytest.mark.parametrize(("family", "vision"), [("llava", "int8"), ("qwen2_5_vl", "int4")])
+def test_a_packed_tower(tmp_path, stock, family, vision):
+    source = save_seeing(tmp_path / "source", family)
+    quantize(source, tmp_path / "out", vision=vision, effort="rtn")
+    model = saliq.load(tmp_path / "out", torch.float32, "cpu")
+    inputs = open_viewer(source, False).encode_raw([drawn_picture(0), "What?"]).inputs(model)
+    rows = {name: value.tolist() for name, value in inputs.items() if torch.is_tensor(value)}
+    seen = stock.observe(tmp_path / "out", [], shown=rows)
+    assert seen.get("missing") == [], seen
+    expected = model(**inputs).logits[0, :-1].detach().log_softmax(-1)
+    assert distances(seen["logprobs"], expected).median() < TOLERANCE
+    assert verdict(tmp_path / "out", "transformers")["loads"]
 
 
 @pytest.mark.parametrize("name", STOPPED)

@@ -1,11 +1,14 @@
 """The real vLLM, in a process without saliq. With a GPU, these run its GPU kernels."""
 
+import itertools
+
 import pytest
 import torch
-from consumers.families import SETTINGS, SIZES, add_draft_layer, save_family
+from consumers.families import SETTINGS, SIZES, add_draft_layer, save_family, save_seeing
 from consumers.judging import (
     IDS,
     QUESTION,
+    TOLERANCE,
     distances,
     expected_logprobs,
     mended,
@@ -19,6 +22,9 @@ from tiny import sized
 from transformers import AutoTokenizer
 
 import saliq
+from saliq.vision.drawn import drawn_picture
+from saliq.vision.images import read_image
+from saliq.vision.viewers import open_viewer
 
 pytestmark = pytest.mark.consumers
 
@@ -139,6 +145,27 @@ def test_inspect_predicts_what_happens(tmp_path, vllm, case):
     assert (found == "right") == loads, found
     if fixed := mended(folder, "vllm"):
         assert outcome(vllm, fixed) == "right"
+
+
+@pytest.mark.parametrize("vision", ["int4", "int8"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl"])
+def test_a_packed_tower(tmp_path, vllm, family, vision):
+    source = save_seeing(tmp_path / "source", family)
+    quantize(source, tmp_path / "out", vision=vision, effort="rtn", group_size=64)
+    drawn_picture(0).resize((16, 16)).save(file := tmp_path / "picture.png")
+    question = {"role": "user", "content": [read_image(file), "What is it?"]}
+    prompt = open_viewer(source, False).encode([question])
+    model = saliq.load(tmp_path / "out", torch.float32, "cpu")
+    expected = model(**prompt.inputs(model)).logits[0, :-1].detach().log_softmax(-1)
+    once = [
+        b
+        for a, b in itertools.pairwise([0, *prompt.ids])
+        if not a == b == model.config.image_token_id
+    ]
+    seen = vllm.observe(tmp_path / "out", once, picture=str(file))
+    assert "error" not in seen, seen
+    assert distances(seen["logprobs"], expected).square().mean().sqrt() < TOLERANCE
+    assert verdict(tmp_path / "out", "vllm")["loads"]
 
 
 def assert_answers_alike(vllm, folder):

@@ -87,7 +87,7 @@ def quantize(
     format: options.Format = None,
     target: options.Engine = None,
     vision: Annotated[
-        Vision, typer.Option(help="w8a8 stores and runs a VILA model's vision tower as int8.")
+        Vision, typer.Option(help="Pack the vision tower: int4 or int8, and w8a8 for VILA.")
     ] = "float",
     rotate: options.Rotate = False,
     revision: options.Revision = None,

@@ -18,7 +18,7 @@ from saliq.hf.experts import Experts, is_experts
 from saliq.hf.linears import is_linear
 from saliq.hf.model_quirks import initializer_needs_weight, may_be_missing, may_be_unexpected
 from saliq.hf.origins import LoadingRules
-from saliq.hf.skeleton import build_skeleton
+from saliq.hf.skeleton import build_skeleton, tower_of
 from saliq.hf.stored_modules import ExpertPlace, locate_experts
 from saliq.schemes.base import Scheme
 
@@ -90,6 +90,12 @@ class LayerMap:
             return set()
         modules = dict(self.model.named_modules())
         return {layer for layer, module in self.floats.items() if module not in modules}
+
+    def packed_in_tower(self) -> list[str]:
+        if self.model is None or (tower := tower_of(self.model)) is None:
+            return []
+        modules, inner = dict(self.model.named_modules()), set(tower.modules())
+        return [layer for layer, name in self.packed.items() if modules.get(name) in inner]
 
     def named(self, usual: Scheme, schemes: Mapping[str, Scheme]) -> dict[str, Scheme]:
         """In both spellings, the layers of another scheme, and tables: vLLM's are no `Linear`."""

@@ -29,6 +29,10 @@ EMBEDDING_PACKING_TYPES = (
     *("gemma3", "gemma3_text", "deepseek_v2", "deepseek_v3", "qwen2_vl", "qwen2_5_vl"),
 )
 _EMBEDDINGS = ("embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings")
+# Those whose vision tower it is known to take packed.
+TOWER_PACKING_TYPES = ("llava", "qwen2_5_vl", "idefics3")
+# It builds the MLPs of some vision towers in float, unless their sizes are multiples of this.
+TOWER_TILE = 64
 # Experts whose hidden size is a multiple of this take its Marlin kernel.
 EXPERT_TILE = 128
 _LANGUAGE_PART = "model.language_model."

@@ -112,6 +112,13 @@ def vocabulary_tables(model: PreTrainedModel) -> tuple[nn.Module | None, nn.Modu
     return embeddings, embeddings if head is None else head
 
 
+def tower_of(model: Any) -> nn.Module | None:
+    """The vision tower, without its projector."""
+    part: Any = language_part(model)
+    tower = part.get_encoder(modality="image") if hasattr(part, "get_image_features") else None
+    return tower if isinstance(tower, nn.Module) and tower not in (part, part.base_model) else None
+
+
 def tied_names(model: nn.Module) -> dict[str, list[str]]:
     """For each parameter, all the names under which the model holds it."""
     by_identity = defaultdict(list)

@@ -78,6 +78,9 @@ def _writer(run: Run) -> Writer:
     if plan.embeddings:
         blocks.append(journal.embeddings_path)
         gone += source.stored_keys(source.ties[plan.parameter(plan.embeddings.name)])
+    if plan.tower:
+        blocks.append(journal.tower_path)
+        gone += source.stored_keys(plan.parameter(layer.name) for layer in plan.tower)
     packed = _FinishedBlocks(
         location_of(source),
         _ResultTensors(source, blocks, gone),

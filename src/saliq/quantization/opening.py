@@ -30,6 +30,7 @@ from saliq.quantization.plan.layers import Plan, make_plan
 from saliq.quantization.plan.mix import with_usual_types
 from saliq.quantization.plan.rotation import ready_to_rotate, with_rotation
 from saliq.quantization.plan.tensor_parallel import degrees_note, plan_for_degree
+from saliq.quantization.plan.tower import with_tower
 from saliq.quantization.run import Run
 from saliq.quantization.vila import open_root
 from saliq.recipe.settings import Recipe
@@ -73,6 +74,8 @@ def open_source(
         source, plan = plan_for_degree(source, recipe, degree, oversized)
     if recipe.embedding_bits:
         plan = with_embeddings(source, plan, recipe.embedding_bits, oversized)
+    if recipe.tower_bits:
+        plan = with_tower(source, plan, recipe, oversized)
     if recipe.rotate:
         source, plan = with_rotation(source, plan, recipe)
     if plan.mix:

@@ -158,13 +158,15 @@ def _layer_record(
     } | ({} if scheme.is_plain else {"scheme": name_of(scheme)})
 
 
-def table_record(
-    plan: Plan, table: Head, energies: Tensor, shard: Mapping[str, Tensor], seconds: float
+def outer_record(
+    plan: Plan, energies: Mapping[Head, Tensor], shard: Mapping[str, Tensor], seconds: float
 ) -> dict[str, Any]:
-    """As if it were one more block."""
-    layer = _layer_record(table.name, table.shape, plan.scheme_of(table.name), energies)
+    """Of layers outside the blocks, as if they were one more."""
+    layers = [
+        _layer_record(n.name, n.shape, plan.scheme_of(n.name), e) for n, e in energies.items()
+    ]
     sizes = {key: tensor.nbytes for key, tensor in shard.items()}
-    return {"layers": [layer], "tensors": sizes, "peak_activation": 0.0, "seconds": seconds}
+    return {"layers": layers, "tensors": sizes, "peak_activation": 0.0, "seconds": seconds}
 
 
 def block_record(

@@ -32,8 +32,10 @@ _FUNCTIONAL_SUFFIXES = (".json", ".py", ".safetensors", ".bin")
 
 def open_root(folder: Path, vision: str, trust_remote_code: bool = False) -> "VilaRoot | None":
     if (layout := find_vila(folder)) is not None:
+        if vision not in ("float", "w8a8"):
+            raise SettingsError(f"A VILA checkpoint's tower takes --vision w8a8, and not {vision}.")
         return VilaRoot(layout, vision, trust_remote_code)
-    if vision != "float":
+    if vision == "w8a8":
         raise SettingsError(f"--vision {vision} is for VILA checkpoints, and {folder} is not one.")
     return None
 

@@ -13,7 +13,8 @@ from saliq.schemes import WIDTHS
 
 EffortName = Literal["rtn", "awq", "standard", "best"]
 KvCache = Literal["fp8"]
-Vision = Literal["float", "w8a8"]
+Vision = Literal["float", "int4", "int8", "w8a8"]
+_TOWER_BITS = {"int4": 4, "int8": 8}
 _WIDTHS = ("bits", "min_bits", "head_bits", "embedding_bits")
 _LIMITS = {
     "samples": (1, 1 << 16),
@@ -126,6 +127,10 @@ class Recipe:
         return self.scheme_choice.mix
 
     @property
+    def tower_bits(self) -> int | None:
+        return _TOWER_BITS.get(self.vision)
+
+    @property
     def stored_bits(self) -> int:
         return self.bits
 
@@ -138,14 +143,17 @@ class Recipe:
     @property
     def widths(self) -> set[int]:
         """All that a layer of the result may have."""
-        return {*self.block_widths, *filter(None, [self.head_bits, self.embedding_bits])}
+        return {
+            *self.block_widths,
+            *filter(None, [self.head_bits, self.embedding_bits, self.tower_bits]),
+        }
 
     @property
     def is_plain_awq(self) -> bool:
         """Whether every reader of AWQ files could take the result."""
         has_only_4 = self.widths == {4} and self.target_bits is None
-        packs_tables = self.head_bits or self.embedding_bits
-        return has_only_4 and not (packs_tables or self.scheme or self.kv_cache)
+        packs_more = self.head_bits or self.embedding_bits or self.tower_bits
+        return has_only_4 and not (packs_more or self.scheme or self.kv_cache)
 
     @property
     def scheme_choice(self) -> SchemeChoice:
@@ -184,7 +192,11 @@ class Recipe:
         if self.kv_cache not in (*get_args(KvCache), None):
             raise SettingsError(f"--kv-cache must be fp8, not {self.kv_cache!r}.")
         if self.vision not in get_args(Vision):
-            raise SettingsError(f"--vision must be float or w8a8, not {self.vision!r}.")
+            raise SettingsError(f"--vision must be float, int4, int8 or w8a8, not {self.vision!r}.")
+        if self.tower_bits and (self.scheme or self.format not in (None, "compressed-tensors")):
+            raise SettingsError(
+                f"--vision {self.vision} needs compressed-tensors, and no --scheme."
+            )
         for name, (least, most) in _LIMITS.items():
             if self._is_given(name) and not least <= (value := getattr(self, name)) <= most:
                 raise SettingsError(f"{flag(name)} must be from {least} to {most}, not {value}.")

@@ -15,7 +15,7 @@ from transformers.utils import ModelOutput
 
 from saliq.core.errors import ModelError, first_line
 from saliq.core.torch_compat import tree_leaves, tree_map_only
-from saliq.hf.skeleton import language_part
+from saliq.hf.skeleton import language_part, tower_of
 
 # transformers' name for "the tower and the projector", in every model that has them.
 _METHODS = ("get_image_features", "get_video_features")
@@ -65,18 +65,23 @@ def tower_modules(model: Any, block: nn.Module) -> list[nn.Module]:
 
     Parts that only make speech are counted in, as no block needs them either.
     """
-    part = language_part(model)
-    tower = part.get_encoder(modality="image") if hasattr(part, _METHODS[0]) else None
-    others = [tower, *(() if part is model else model.children())]
+    others = [tower_of(model), *(() if language_part(model) is model else model.children())]
     trees = [list(other.modules()) for other in others if isinstance(other, nn.Module)]
     return [module for tree in trees if block not in tree for module in tree]
 
 
 class SharedRuns:
-    """Each of `runs` calls runs `model` on what `read_inputs` gives. The first call reads it."""
+    """Each of `runs` calls runs `model` on what `read_inputs` gives. The first call reads it.
+
+    Unless it `shares_features`, each goes through the tower itself.
+    """
 
     def __init__(
-        self, model: nn.Module, read_inputs: Callable[[], dict[str, Any]], runs: int
+        self,
+        model: nn.Module,
+        read_inputs: Callable[[], dict[str, Any]],
+        runs: int,
+        shares_features: bool = True,
     ) -> None:
         for module in model.modules():
             for name in _METHODS:
@@ -84,13 +89,13 @@ class SharedRuns:
                     vars(module)[name] = functools.partial(_shared, getattr(module, name))
         self._model = model
         self._read_inputs = read_inputs
-        self._runs = runs
+        self._runs, self._shares_features = runs, shares_features
         self._waiting: list[_Run] = []
 
     def _prepare(self) -> list[_Run]:
         inputs = self._read_inputs()
         features: list[Any] = []
-        return [_Run(inputs, features) for _ in range(self._runs)]
+        return [_Run(inputs, features if self._shares_features else []) for _ in range(self._runs)]
 
     def __call__(self) -> Any:
         self._waiting = self._waiting or self._prepare()

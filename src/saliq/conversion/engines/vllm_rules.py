@@ -16,6 +16,7 @@ from saliq.formats.vllm_names import (
     EMBEDDING_PACKING_TYPES,
     EXPERT_TILE,
     REORDERING_TYPES,
+    TOWER_PACKING_TYPES,
     UNPACKABLE_TYPES,
     as_prefixed,
     as_run,
@@ -163,6 +164,14 @@ def _embeddings(check: EngineCheck) -> Iterator[Finding]:
     yield Finding(problem, check.convert(DENSE))
 
 
+def _tower(check: EngineCheck) -> Iterator[Finding]:
+    model_type = check.packed.location.config.get("model_type")
+    is_known = model_type in TOWER_PACKING_TYPES and check.format is COMPRESSED_TENSORS
+    if not is_known and (layers := check.layer_map.packed_in_tower()):
+        problem = f"It is not known to take this vision tower packed: {some(layers)}."
+        yield Finding(problem, check.quantize("--vision", "float"))
+
+
 def _fused_layers(check: EngineCheck) -> Iterator[Finding]:
     packed = {as_run(layer) for layer in check.packed.layers}
     if mixed := {layer for layer in _floats(check) if as_run(layer) in packed}:
@@ -272,6 +281,7 @@ RULES: tuple[Rule, ...] = (
     scheme_rules.in_vllm,
     _head,
     _embeddings,
+    _tower,
     _fused_layers,
     _float_only,
     _reordered_rows,

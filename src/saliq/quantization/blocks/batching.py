@@ -100,7 +100,7 @@ def make_batches(run: Run) -> list[Batch]:
         parts += [(kind, p) for p in _batched(plain, run.chunking.batch_tokens, may_pad)]
         parts += [(kind, [row]) for row in rows if isinstance(row, MediaRow)]
 
-    media, batches = MediaBatcher(model, run.device), []
+    media, batches = MediaBatcher(model, run.device, shares_features=not run.plan.tower), []
     for index, owner in enumerate(_owners(parts, run.world.size)):
         if owner != run.world.rank:
             continue
@@ -121,8 +121,9 @@ def make_batches(run: Run) -> list[Batch]:
 class MediaBatcher:
     """A VILA tower is no part of the model, and is in memory only as long as this object."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, shares_features: bool) -> None:
         self._model = model
+        self._shares_features = shares_features
         self._device = device
         self._encoder: MediaEncoder | None = None
 
@@ -136,7 +137,7 @@ class MediaBatcher:
             run = self._vila_run(row, viewer, options)
         else:
             read = functools.partial(_inputs, row, self._device, options)
-            run = SharedRuns(self._model, read, runs=1 + paired)
+            run = SharedRuns(self._model, read, 1 + paired, self._shares_features)
         mask = torch.ones(1, len(row), dtype=torch.bool, device=self._device)
         return Batch(run, mask, kind, paired)
 

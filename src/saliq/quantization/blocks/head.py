@@ -26,7 +26,7 @@ from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.chunking import ROUNDING_COPIES, Chunking
 from saliq.quantization.memory.paging import Pager
 from saliq.quantization.plan.layers import Head
-from saliq.quantization.report import table_record
+from saliq.quantization.report import outer_record
 from saliq.quantization.resume.journal import Journal
 from saliq.quantization.run import Run
 from saliq.schemes.weight import QuantizedWeight
@@ -50,10 +50,10 @@ def peak_bytes(head: Head, chunking: Chunking) -> int:
 
 
 def solve_table(
-    run: Run, table: Head, weight: Tensor, statistics: Statistics
+    run: Run, table: Head, weight: Tensor, statistics: Statistics, world: World
 ) -> tuple[QuantizedWeight, Tensor]:
-    """`weight` is `[width, tokens]`. Returns the energies of `error_energies` too."""
-    world, chunking, scheme = run.world, run.chunking, run.plan.scheme_of(table.name)
+    """`weight` is `[in, out]`. Returns the energies of `error_energies` too."""
+    chunking, scheme = run.chunking, run.plan.scheme_of(table.name)
     inputs, outputs = weight.shape
     whole = scheme.blank(weight.shape, run.device)
     energies = weight.new_zeros(3, dtype=torch.float64)
@@ -112,11 +112,11 @@ def _solved(run: Run, head: Head, batches: Sequence[Batch], pager: Pager) -> Qua
     with tensor_float32(run.device.type == "cuda"):
         statistics = _statistics(run, head, batches, pager)
         floats = oriented(module, cast(Tensor, module.weight)).T
-        weight, energies = solve_table(run, head, floats, statistics)
+        weight, energies = solve_table(run, head, floats, statistics, run.world)
     if run.world.is_leader:
         shard = _write(run, head, weight)
         seconds = time.perf_counter() - started
-        run.records.append(table_record(run.plan, head, energies, shard, seconds))
+        run.records.append(outer_record(run.plan, {head: energies}, shard, seconds))
     return weight
 
 

@@ -20,6 +20,7 @@ from saliq.quantization.blocks.forward import BlockForward, waiting_in_block, wa
 from saliq.quantization.blocks.head import held_out_scores, quantized_head
 from saliq.quantization.blocks.solving import BlockResult, check_finite, quantize_block
 from saliq.quantization.blocks.streams import Batch
+from saliq.quantization.blocks.tower import PackedTower
 from saliq.quantization.memory.paging import Pager
 from saliq.quantization.memory.transfers import Transfers, copied
 from saliq.quantization.report import block_record
@@ -53,10 +54,13 @@ class BlockLoop:
         """Go on after the run's `records`, adding to them. Returns held-out scores by kind."""
         run, pager = self._run, self._pager
         with contextlib.closing(pager), walking(run, self._batches) as walk, self._transfers:
-            embeddings = None
+            embeddings, tower = None, PackedTower(run) if run.plan.tower else None
             if run.plan.embeddings:
                 embeddings = PackedEmbeddings(run, self._fisher_pass.table_moments)
-            with embeddings.in_quantized_stream() if embeddings else contextlib.nullcontext():
+            early = [part for part in (embeddings, tower) if part]
+            with contextlib.ExitStack() as stack:
+                for part in early:
+                    stack.enter_context(part.in_quantized_stream())
                 for batch in self._batches:
                     with self._moving(batch):
                         batch.resume()
@@ -70,7 +74,7 @@ class BlockLoop:
             is_tied = run.plan.embeddings and run.plan.embeddings.is_tied
             tied = embeddings.read() if embeddings and is_tied else None
             with tensor_float32(False), quantized_head(run, batches, pager, tied) as finish:
-                run.records += [embeddings.record] if embeddings else []
+                run.records += [part.record for part in early]
                 return held_out_scores(batches, pager, run.world, finish)
 
     def _moving(self, batch: Batch) -> contextlib.AbstractContextManager[Any]:

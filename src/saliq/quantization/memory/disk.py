@@ -54,7 +54,7 @@ def _paged_bytes(footprint: Footprint, chunking: Chunking) -> int:
 
 def weights_bytes(source: Source, plan: Plan) -> int:
     """Of the result's tensors."""
-    layers = [*plan.packed, *(t.name for t in plan.tables if not (t.is_tied and t is plan.head))]
+    layers = [*plan.packed, *(t.name for t in plan.outer if not (t.is_tied and t is plan.head))]
     gone = source.stored_keys(map(plan.parameter, layers))
     if not plan.head:  # Some store a tied table twice.
         ties = source.model.all_tied_weights_keys
@@ -62,7 +62,7 @@ def weights_bytes(source: Source, plan: Plan) -> int:
     floats = (info for key, info in source.checkpoint.tensors.items() if key not in gone)
     # GGUF has its vectors in float32.
     size = sum(4 * i.count if plan.mix and len(i.shape) == 1 else i.bytes for i in floats)
-    size += sum(plan.layout.stored_bytes(*t.shape, plan.scheme_of(t.name)) for t in plan.tables)
+    size += sum(plan.layout.stored_bytes(*t.shape, plan.scheme_of(t.name)) for t in plan.outer)
     if plan.target_bits is not None:
         return size + widths.target_bytes(plan)
     return size + sum(

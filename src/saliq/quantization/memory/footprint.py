@@ -30,6 +30,7 @@ from saliq.quantization.memory.gradient_footprint import (
     count_in,
 )
 from saliq.quantization.memory.paging import pinned_bytes
+from saliq.quantization.plan import tower
 from saliq.quantization.plan.layers import Plan
 from saliq.schemes import WIDTHS
 from saliq.solver.statistics import sums_input_drift
@@ -216,9 +217,9 @@ class Footprint:
         if packed := self._plan.head:  # Its codes stay while the held-out rows are scored.
             logits += math.prod(packed.shape) + chunking.solver_bytes // ROUNDING_COPIES
             logits = max(logits, streams + head.peak_bytes(packed, chunking))
-        solving = 0
+        solving = tower.peak_bytes(self._plan)
         if table := self._plan.embeddings:
-            solving = head.peak_bytes(table, chunking)
+            solving = max(solving, head.peak_bytes(table, chunking))
             logits += math.prod(table.shape) + chunking.solver_bytes // ROUNDING_COPIES
         return max(
             at_start + max(largest.bytes + streams, solving), at_end + max(largest.bytes, logits)

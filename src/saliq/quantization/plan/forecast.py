@@ -31,7 +31,7 @@ def stored_layers(source: Source, plan: Plan) -> Iterator[tuple[str, tuple[int, 
         templates = source.expert_keys(layer)
         shape = outputs // layout.count // len(templates), inputs
         yield from ((t.format(i), shape, scheme) for t in templates for i in range(layout.count))
-    for table in plan.tables:
+    for table in plan.outer:
         yield source.module_key(table.name), table.shape, _as_stored(plan.scheme_of(table.name))
 
 
@@ -44,8 +44,7 @@ def _floats_to_come(source: Source, plan: Plan) -> dict[str, TensorInfo]:
     packed = [plan.parameter(layer) for layer in plan.packed]
     if plan.head and not plan.head.is_tied:
         packed.append(plan.parameter(plan.head.name))
-    if plan.embeddings:
-        packed.append(plan.parameter(plan.embeddings.name))
+    packed += [plan.parameter(one.name) for one in (plan.embeddings, *plan.tower) if one]
     gone = source.stored_keys(packed)
     new_keys = {
         origin.keys[0]: source.own_key(name)

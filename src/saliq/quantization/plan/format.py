@@ -71,7 +71,7 @@ def _limits(source: Source, plan: Plan, recipe: Recipe) -> list[str]:
         trust = source.trust_remote_code
         notes += llama_cpp.gguf_file(source.config, source.folder, source.side_files, trust).notes
     if recipe.target_bits is not None:  # Any layer may yet get any width.
-        tables = [source.module_key(table.name) for table in plan.tables]
+        tables = [source.module_key(table.name) for table in plan.outer]
         layers = {layer: size for layer, size in layers.items() if layer not in tables}
         for bits in sorted(recipe.block_widths):
             notes += format.check_layers(layers, dict.fromkeys(layers, plan.scheme.at(bits)))

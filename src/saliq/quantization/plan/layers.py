@@ -31,7 +31,7 @@ from saliq.source.tracing import Structure, trace_structure
 
 GROUP_SIZE_UNIT = 16
 MEASURED_WIDTH = 4
-_OUTSIDE = "it is outside the blocks"
+OUTSIDE = "it is outside the blocks"
 FOR_VLLM = "vLLM cannot load it packed"
 _OVERSIZED = "its weights are past float16's range"
 _ANY_TYPE = TYPES["Q4_0"]
@@ -41,7 +41,7 @@ Shapes = Mapping[str, tuple[int, int]]
 
 @dataclass(frozen=True)
 class Head:
-    """An output head that is to be packed, or the embeddings."""
+    """A layer outside the blocks that is to be packed: the head, the embeddings or a tower's."""
 
     name: str
     shape: tuple[int, int]
@@ -72,11 +72,17 @@ class Plan:
     named: Mapping[str, Scheme] = field(default_factory=dict)
     mix: str | None = None
     embeddings: Head | None = None  # If they are tied, they are the packed head as well.
+    tower: tuple[Head, ...] = ()  # in neither `packed` nor `floats` either
     measures_sensitivity: bool = False
 
     @property
     def tables(self) -> list[Head]:
         return [table for table in (self.embeddings, self.head) if table]
+
+    @property
+    def outer(self) -> list[Head]:
+        """All that is packed outside the blocks."""
+        return [*self.tables, *self.tower]
 
     @property
     def measured_scheme(self) -> Scheme:
@@ -104,8 +110,10 @@ class Plan:
             return named
         if self.layout is AWQ.layout:
             return self.scheme
-        if self.head and layer == self.head.name:
-            return self.scheme.at(self.head.bits)
+        if linear := next(
+            (one for one in (self.head, *self.tower) if one and one.name == layer), None
+        ):
+            return self.scheme.at(linear.bits)
         if self.embeddings and layer == self.embeddings.name:
             scheme = self.scheme.at(self.embeddings.bits)
             # vLLM looks up no zero points.
@@ -200,7 +208,7 @@ def _group_size(asked: int | None, shapes: Shapes, notes: list[str]) -> int:
 
 def _obstacle(source: Source, weight: str, outputs: int, oversized: Collection[str]) -> str | None:
     if not weight.startswith(tuple(block.path("") for block in source.blocks)):
-        return _OUTSIDE
+        return OUTSIDE
     if outputs % awq_gemm.CODES_PER_WORD:
         return f"its {outputs} outputs are not a multiple of {awq_gemm.CODES_PER_WORD}"
     if len(source.ties[weight]) > 1:
@@ -225,7 +233,7 @@ def _width_obstacle(inputs: int, recipe: Recipe) -> str | None:
 def _describe_floats(floats: Mapping[str, str]) -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in floats.items():
-        if reason != _OUTSIDE:
+        if reason != OUTSIDE:
             by_reason.setdefault(reason, []).append(name)
     notes = []
     for reason, names in by_reason.items():
@@ -355,7 +363,8 @@ def make_plan(
         for weight, (outputs, inputs) in weights.items():
             reason = _obstacle(source, weight, outputs, oversized)
             if reason := reason or _width_obstacle(inputs, recipe):
-                floats[name] = reason
+                # A tower's layer that was skipped must not be taken up again.
+                floats[name] = floats.get(name, reason) if recipe.tower_bits else reason
 
     if effort.is_for_engines and _is_for_vllm(recipe):
         model_type = source.config.model_type

@@ -77,6 +77,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.embeddings_path = folder / "embeddings.shard"
+        self.tower_path = folder / "tower.shard"
 
     def header(self) -> Header | None:
         if not (self.folder / JOURNAL_FILE).exists():
