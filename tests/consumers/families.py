@@ -94,3 +94,7 @@ def add_draft_layer(folder, family):
     added |= {f"{norm}.weight": gain for norm in norms}
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     return edit_tensors(folder, {key: tensor.clone() for key, tensor in added.items()})
+
+
+def is_draft_key(key):
+    return key.startswith(("mtp.", "model.layers.2."))

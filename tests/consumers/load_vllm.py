@@ -19,6 +19,7 @@ import importlib
 import torch
 from jobs import in_a_fork, serve
 from PIL import Image
+from torch.nn.modules.module import register_module_forward_hook
 from vllm import LLM, SamplingParams
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
@@ -68,8 +69,16 @@ def observe(folder, ids, question=None, picture=None, **options):
     prompt = {"prompt_token_ids": ids}
     if picture:  # `ids` have one placeholder for it.
         prompt["multi_modal_data"] = {"image": Image.open(picture).convert("RGB")}
-    [scored] = llm.generate(prompt, scoring, use_tqdm=False)
+    firsts = {}  # The model and its draft each have a processor of logits, which run in that order.
+
+    def watch(module, _, logits):
+        if type(module).__name__ == "LogitsProcessor":
+            firsts.setdefault(module, logits.float().cpu())
+
+    with register_module_forward_hook(watch):
+        [scored] = llm.generate(prompt, scoring, use_tqdm=False)
     seen = {"logprobs": as_table(scored.prompt_logprobs[1:], vocabulary)}
+    seen["guesses"] = [logits[:1].log_softmax(-1) for logits in list(firsts.values())[1:]]
     if question:
         greedy = SamplingParams(max_tokens=16, temperature=0)
         [answer] = llm.chat([{"role": "user", "content": question}], greedy, use_tqdm=False)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from consumers.families import SETTINGS, save_family, save_seeing
+from consumers.families import SETTINGS, add_draft_layer, save_family, save_seeing
 from consumers.judging import IDS, QUESTION, TOLERANCE, distances, mended, outcome, verdict
 from conversion.samples import CASES, WIDE, quantized
 from runs import quantize
@@ -111,6 +111,13 @@ def test_a_packed_tower(tmp_path, stock, family, vision):
     expected = model(**inputs).logits[0, :-1].detach().log_softmax(-1)
     assert distances(seen["logprobs"], expected).median() < TOLERANCE
     assert verdict(tmp_path / "out", "transformers")["loads"]
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+def test_a_draft_layer_is_passed_over(tmp_path, stock, family, is_packed):
+    source = add_draft_layer(save_family(tmp_path / "source", family), family)
+    assert outcome(stock, quantized(tmp_path / "out", source, pack_drafts=is_packed)) == "right"
 
 
 @pytest.mark.parametrize("name", STOPPED)

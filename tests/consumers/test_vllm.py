@@ -4,7 +4,14 @@ import itertools
 
 import pytest
 import torch
-from consumers.families import SETTINGS, SIZES, add_draft_layer, save_family, save_seeing
+from consumers.families import (
+    SETTINGS,
+    SIZES,
+    add_draft_layer,
+    is_draft_key,
+    save_family,
+    save_seeing,
+)
 from consumers.judging import (
     IDS,
     QUESTION,
@@ -15,9 +22,10 @@ from consumers.judging import (
     outcome,
     verdict,
 )
-from conversion.samples import CASES, quantized
+from conversion.samples import CASES, edit_tensors, quantized
 from packaging.version import Version
 from runs import quantize
+from runtime.checkpoints import read_tensors
 from tiny import sized
 from transformers import AutoTokenizer
 
@@ -133,6 +141,22 @@ def test_speculative_decoding_with_a_float_draft_layer(tmp_path, vllm, family, f
     result = quantized(tmp_path / "out", source, format=format)
     drafting = {"method": "mtp", "num_speculative_tokens": 1}
     assert outcome(vllm, result, speculative_config=drafting) == "right"
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("deepseek_v3", "awq"), ("glm4_moe", None), ("qwen3_next", None)]
+)
+def test_a_packed_draft_layer_guesses_as_its_values_do_in_float(tmp_path, vllm, family, format):
+    source = add_draft_layer(save_family(tmp_path / "source", family), family)
+    packed = quantized(tmp_path / "packed", source, format=format, pack_drafts=True)
+    saliq.convert(packed, tmp_path / "dense", "dense")
+    values = {key: t for key, t in read_tensors(tmp_path / "dense").items() if is_draft_key(key)}
+    floats = edit_tensors(quantized(tmp_path / "floats", source, format=format), values)
+    drafting = {"method": "mtp", "num_speculative_tokens": 1}
+    seen = [vllm.observe(folder, IDS, speculative_config=drafting) for folder in (packed, floats)]
+    assert [len(each.get("guesses", ())) for each in seen] == [1, 1], seen
+    assert distances(*(each["guesses"][0] for each in seen)).max() < TOLERANCE
+    assert verdict(packed, "vllm")["loads"]
 
 
 @pytest.mark.parametrize("case", CASES)

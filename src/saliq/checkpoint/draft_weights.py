@@ -49,6 +49,16 @@ def _is_draft(key: str, blocks: range) -> bool:
     return bool(_DRAFT.search(key) or (block and int(block[1]) in blocks))
 
 
+def draft_keys(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
+    """Those of `keys`, or of layers' names, that are a draft's."""
+    blocks = _draft_blocks(config)
+    return {key for key in keys if _is_draft(key, blocks)}
+
+
+def within_block(key: str) -> str | None:
+    return key[found.end() :] if (found := _BLOCK.search(key)) else None
+
+
 def _candidates(names: Iterable[str]) -> list[str]:
     """Shortest first, since a spare copy has a longer name, such as `mtp-old.safetensors`."""
     found = [
@@ -81,11 +91,11 @@ def find_drafts(
             continue
         if not keys or any(key.endswith(_PACKED) or "lora_" in key for key in keys):
             continue
-        draft_keys = [key for key in keys if _is_draft(key, blocks)]
-        if any(key in own_keys or key in places for key in draft_keys):
+        drafts = [key for key in keys if _is_draft(key, blocks)]
+        if any(key in own_keys or key in places for key in drafts):
             continue
-        if draft_keys and (is_called_draft or len(draft_keys) == len(keys)):
-            places |= dict.fromkeys(draft_keys, name)
+        if drafts and (is_called_draft or len(drafts) == len(keys)):
+            places |= dict.fromkeys(drafts, name)
         elif is_called_draft and is_promised and not any(key in own_keys for key in keys):
             whole_files.append(name)
     return Drafts(places, tuple(whole_files))

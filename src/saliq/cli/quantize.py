@@ -59,6 +59,9 @@ def quantize(
     ] = None,
     head_bits: options.HeadBits = None,
     embedding_bits: options.EmbeddingBits = None,
+    pack_drafts: Annotated[
+        bool, typer.Option("--pack-drafts", help="Quantize the model's own MTP layers too.")
+    ] = False,
     group_size: options.GroupSize = None,
     symmetric: options.Symmetric = None,
     effort: options.Effort = "standard",
@@ -126,6 +129,7 @@ def quantize(
             target_bits=target_bits,
             head_bits=head_bits,
             embedding_bits=embedding_bits,
+            pack_drafts=pack_drafts,
             group_size=group_size,
             symmetric=symmetric,
             effort=effort,

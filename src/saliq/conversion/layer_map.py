@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
+from saliq.checkpoint.draft_weights import draft_keys
 from saliq.checkpoint.weight_files import TensorInfo
 from saliq.conversion.contents import Contents
 from saliq.hf.batched_experts import list_experts_as_stored
@@ -149,13 +150,15 @@ class _Matching:
         self.rules = LoadingRules(model)
         self.modules = dict(model.named_modules())
         self.expected = model.state_dict()
+        self.drafts = draft_keys(packed.location.config, packed.layers)
         self.layer_map = LayerMap(model, {}, {}, locate_experts(model, packed.layers))
 
     def run(self) -> LayerMap:
         layer_map = self.layer_map
         for key in self.packed.float_keys:
             layer_map.names[key], converter = self.rules.destination(key)
-            if converter is not None and key.endswith(".weight"):
+            is_loaded = layer_map.names[key] in self.expected
+            if converter is not None and is_loaded and key.endswith(".weight"):
                 layer_map.converted.add(key)
         for layer in self.packed.layers:
             self._place(layer)
@@ -177,7 +180,7 @@ class _Matching:
                 layer_map.transposed.add(layer)
         elif isinstance(module, nn.Embedding):
             layer_map.embeddings = layer
-        elif not may_be_unexpected(self.model, name):
+        elif not (may_be_unexpected(self.model, name) or layer in self.drafts):
             layer_map.faults.append(
                 f"{layer} is packed, but {type(self.model).__name__} has no such linear layer."
             )

@@ -93,6 +93,7 @@ def quantize(
     min_bits: int | None = None,
     head_bits: int | None = None,
     embedding_bits: int | None = None,
+    pack_drafts: bool = False,
     group_size: int | None = None,
     symmetric: bool | None = None,
     effort: EffortName = "standard",
@@ -150,6 +151,7 @@ def quantize(
         **{"scheme": scheme, "bits": bits, "target_bits": target_bits, "head_bits": head_bits},
         **{"group_size": group_size, "format": format, "target": target},
         **{"tensor_parallel": tensor_parallel, "embedding_bits": embedding_bits},
+        "pack_drafts": pack_drafts or None,
     }
     fitting = _fit(fit, context, engine, gpu, deciding)
     devices = _devices(device, distributed)
@@ -164,6 +166,7 @@ def quantize(
             min_bits=min_bits,
             head_bits=head_bits,
             embedding_bits=embedding_bits,
+            pack_drafts=pack_drafts,
             group_size=group_size,
             symmetric=None if symmetric is None else bool(symmetric),
             effort=effort,

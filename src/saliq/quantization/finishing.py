@@ -20,6 +20,7 @@ from saliq.core import stored_scales
 from saliq.core.names import CARD_FILE, REPORT_FILE, SCALES_FILE
 from saliq.formats.layout import Layout
 from saliq.formats.registry import FORMATS
+from saliq.quantization.drafts import PackedDrafts
 from saliq.quantization.memory.budget import Memory
 from saliq.quantization.output import Manifest
 from saliq.quantization.plan.forecast import layer_map_of, location_of, sizes_and_schemes
@@ -81,9 +82,10 @@ def _writer(run: Run) -> Writer:
     if plan.tower:
         blocks.append(journal.tower_path)
         gone += source.stored_keys(plan.parameter(layer.name) for layer in plan.tower)
+    tensors = _ResultTensors(source, blocks, gone)
     packed = _FinishedBlocks(
         location_of(source),
-        _ResultTensors(source, blocks, gone),
+        PackedDrafts(tensors, run) if plan.drafts else tensors,
         None,
         FORMATS[plan.layout.format],
         *sizes_and_schemes(source, plan),

@@ -24,6 +24,7 @@ from saliq.hf.tokenizer import read_tokenizer
 from saliq.quantization import own_text, speech
 from saliq.quantization.choices.ladder import Ladder
 from saliq.quantization.plan import widths
+from saliq.quantization.plan.drafts import with_drafts
 from saliq.quantization.plan.embeddings import ready_for_embeddings, with_embeddings
 from saliq.quantization.plan.format import with_format
 from saliq.quantization.plan.layers import Plan, make_plan
@@ -76,6 +77,8 @@ def open_source(
         plan = with_embeddings(source, plan, recipe.embedding_bits, oversized)
     if recipe.tower_bits:
         plan = with_tower(source, plan, recipe, oversized)
+    if recipe.pack_drafts:
+        plan = with_drafts(source, plan)
     if recipe.rotate:
         source, plan = with_rotation(source, plan, recipe)
     if plan.mix:

@@ -81,6 +81,7 @@ class Recipe:
     min_bits: int | None = None  # of any layer, with `target_bits`
     head_bits: int | None = None
     embedding_bits: int | None = None
+    pack_drafts: bool = False
     scheme: str | None = None  # as `scheme_choice` writes it
     kv_cache: KvCache | None = None
     fixed_mix: bool = False  # whether a mix has llama.cpp's own types
@@ -98,6 +99,7 @@ class Recipe:
         if self.scheme is not None:
             normal["scheme"] = str(SchemeChoice.parse(self.scheme)) or None
         normal["fixed_mix"] = bool(self.fixed_mix)
+        normal["pack_drafts"] = bool(self.pack_drafts)
         normal["rotate"] = bool(self.rotate)
         normal["skip"] = tuple(sorted({part.strip() for p in patterns for part in p.split(",")}))
         for name, value in normal.items():
@@ -174,6 +176,11 @@ class Recipe:
             if self.scheme and getattr(self, name) is not None:
                 raise SettingsError(f"{flag(name)} is for integer weights, and not for --scheme.")
 
+    def _check_drafts(self) -> None:
+        others = {"scheme": self.scheme, "target_bits": self.target_bits, "rotate": self.rotate}
+        if self.pack_drafts and (other := next((n for n, v in others.items() if v), None)):
+            raise SettingsError(f"--pack-drafts does not go with {flag(other)}.")
+
     def _check_mix(self) -> None:
         if self.mix is None:
             if self.fixed_mix:
@@ -188,6 +195,7 @@ class Recipe:
     def _check(self) -> None:
         self._check_widths()
         self._check_mix()
+        self._check_drafts()
         check_effort(self.effort, self.known_efforts)
         if self.kv_cache not in (*get_args(KvCache), None):
             raise SettingsError(f"--kv-cache must be fp8, not {self.kv_cache!r}.")

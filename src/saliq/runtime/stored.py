@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from saliq.checkpoint.draft_weights import draft_keys
 from saliq.conversion.packed import PackedCheckpoint
 from saliq.core import torch_compat
 from saliq.core.errors import ModelError
@@ -69,7 +70,10 @@ class Packing(Edit):
         scaled = [key for key in self._source.float_keys if key.endswith(".scales")]
         activations = locate_modules(model, [key.removesuffix(".scales") for key in scaled])
         self._replace_experts(model, experts)
+        drafts = draft_keys(self._source.location.config, linears)
         for stored_name, name in linears.items():
+            if name is None and stored_name in drafts:
+                continue
             if name is not None and isinstance(model.get_submodule(name), nn.Embedding):
                 self._empty_embeddings(model, stored_name, name, linears.values())
             else:

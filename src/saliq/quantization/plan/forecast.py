@@ -16,13 +16,21 @@ from saliq.quantization.plan.layers import Plan
 from saliq.schemes.base import Scheme
 from saliq.source.model import Source
 
+StoredLayer = tuple[str, tuple[int, int], Scheme]
+
 
 def _as_stored(scheme: Scheme) -> Scheme:
     return replace(scheme, steps_fit_bfloat16=False)
 
 
-def stored_layers(source: Source, plan: Plan) -> Iterator[tuple[str, tuple[int, int], Scheme]]:
+def stored_layers(source: Source, plan: Plan) -> Iterator[StoredLayer]:
     """The key, shape and scheme of each packed layer in the files, where experts lie apart."""
+    own = {layer[0]: layer for layer in _own_layers(source, plan)}
+    yield from own.values()
+    yield from ((key, own[twin][1], own[twin][2]) for key, twin in plan.drafts.items())
+
+
+def _own_layers(source: Source, plan: Plan) -> Iterator[StoredLayer]:
     for layer, (outputs, inputs) in plan.packed.items():
         scheme = _as_stored(plan.scheme_of(layer))
         if (layout := plan.experts.get(layer.rpartition(".")[0])) is None:
@@ -45,7 +53,7 @@ def _floats_to_come(source: Source, plan: Plan) -> dict[str, TensorInfo]:
     if plan.head and not plan.head.is_tied:
         packed.append(plan.parameter(plan.head.name))
     packed += [plan.parameter(one.name) for one in (plan.embeddings, *plan.tower) if one]
-    gone = source.stored_keys(packed)
+    gone = source.stored_keys(packed) | {f"{layer}.weight" for layer in plan.drafts}
     new_keys = {
         origin.keys[0]: source.own_key(name)
         for name, origin in source.origins.items()

@@ -73,6 +73,8 @@ class Plan:
     mix: str | None = None
     embeddings: Head | None = None  # If they are tied, they are the packed head as well.
     tower: tuple[Head, ...] = ()  # in neither `packed` nor `floats` either
+    # Packed layers for speculative decoding, each with the one whose scheme it has. All are keys.
+    drafts: Mapping[str, str] = field(default_factory=dict)
     measures_sensitivity: bool = False
 
     @property
