@@ -3,6 +3,7 @@
 import pytest
 import torch
 from consumers.families import add_draft_layer, is_draft_key, save_family
+from gguf import GGUFReader
 from runs import quantize, tensors_in
 from tiny import save_tiny
 
@@ -48,6 +49,13 @@ def test_only_the_drafts_change(source, tmp_path, format):
 def test_a_calibrated_effort_chooses_their_ranges(source, tmp_path):
     plain = draft_error(source, tmp_path / "rtn", effort="rtn")
     assert draft_error(source, tmp_path / "awq", effort="awq") < plain < 0.12
+
+
+def test_gguf_leaves_them_out(source, tmp_path):
+    quantize(source, tmp_path / "out", effort="rtn", pack_drafts=True)
+    saliq.convert(tmp_path / "out", file := tmp_path / "out.gguf")
+    blocks = {t.name.split(".")[1] for t in GGUFReader(file).tensors if t.name.startswith("blk.")}
+    assert blocks == {"0", "1"}
 
 
 def test_refusals(source, tmp_path):

@@ -1,5 +1,7 @@
 """`--embedding-bits`."""
 
+import pickle
+
 import pytest
 import torch
 from conversion.samples import edit_tensors
@@ -86,6 +88,7 @@ def test_they_stay_packed_on_the_fast_path_and_through_saving(tmp_path):
     model.save_pretrained(tmp_path / "saved")
     before = logits(model)
     assert torch.equal(logits(loaded(tmp_path / "saved")), before)
+    assert torch.equal(pickle.loads(pickle.dumps(table))(IDS), table(IDS))
     dequantize(model)
     assert type(table).__name__ == "Gemma3TextScaledWordEmbedding"
     torch.testing.assert_close(logits(model), before, atol=2e-3, rtol=2e-3)

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import saliq
 from saliq.cli import app
 from saliq.core.stored_scales import read_scales
+from saliq.reporting.blocks import labels_of
 
 PAGE = "saliq-report.html"
 
@@ -217,3 +218,8 @@ def test_any_damage_gives_a_page_or_a_clear_error(told):
         told(with_value(report, ("layers", 1, "error"), "0,5"))
     with pytest.raises(saliq.OutputError, match="version 2"):
         told(report | {"schema_version": 2})
+
+
+def test_blocks_of_several_stacks_are_told_apart():
+    assert labels_of(["model.layers.0", "model.layers.1"]) == ["0", "1"]
+    assert labels_of(["encoder.block.3", "decoder.block.0"]) == ["encoder 3", "decoder 0"]

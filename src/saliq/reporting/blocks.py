@@ -1,7 +1,7 @@
 """Layers by their block and by their part in it, as their names tell."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from saliq.reporting.account import Layer
 
@@ -21,6 +21,14 @@ def block_names(layers: Iterable[Layer]) -> list[str]:
 
 def number_of(block: str) -> str:
     return block.rpartition(".")[2]
+
+
+def labels_of(blocks: Sequence[str]) -> list[str]:
+    """Their numbers, after the word that tells their stacks apart if there are several."""
+    paths = [block.split(".") for block in blocks]
+    words = zip(*(path[:-1] for path in paths), strict=False)
+    telling = next((own for own in words if len(set(own)) > 1), [""] * len(blocks))
+    return [f"{word} {path[-1]}".lstrip() for word, path in zip(telling, paths, strict=True)]
 
 
 def by_part(layers: Iterable[Layer]) -> dict[str, ByBlock]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from saliq.reporting.account import Layer
-from saliq.reporting.blocks import ByBlock, number_of
+from saliq.reporting.blocks import ByBlock, labels_of, number_of
 from saliq.reporting.coverage import CLASSES, Coverage
 
 MOST_PANELS = 24
@@ -93,6 +93,7 @@ def panels(
     if not parts:
         return None
     place_of, width = {block: i for i, block in enumerate(blocks)}, 100 / len(blocks)
+    labels = labels_of(blocks)
     shown = dict(list(parts.items())[:MOST_PANELS])
     means = {part: {place_of[b]: mean(own) for b, own in by.items()} for part, by in shown.items()}
     axis = Axis.around([v for pairs in means.values() for pair in pairs.values() for v in pair])
@@ -110,7 +111,7 @@ def panels(
         columns = []
         for i, (was, now) in pairs.items():
             figures = f"{spell(was, 2)} → {spell(now, 2)}" if compare else spell(now, 2)
-            columns.append(Column(i * width, width, f"Block {number_of(blocks[i])}: {figures}"))
+            columns.append(Column(i * width, width, f"Block {labels[i]}: {figures}"))
         bits = [layers[0].bits for layers in shown[part].values()]
         return Panel(
             part,
@@ -125,7 +126,7 @@ def panels(
     ticks = {
         axis.depth(10.0**power): spell(10.0**power, 1) for power in range(axis.low, axis.high + 1)
     }
-    ends = number_of(blocks[0]), number_of(blocks[-1])
+    ends = labels[0], labels[-1]
     return Panels(list(map(panel, shown)), ticks, compare, ends, len(parts) - len(shown))
 
 

@@ -67,6 +67,8 @@ class _Planner:
             if name in expected and not self.names.is_unused(name):
                 yield self._float(key, name)
         for layer, module in self.layer_map.packed.items():
+            if f"{module}.weight" not in expected:  # A draft's, which is left out as in float.
+                continue
             make = functools.partial(self._blocks, layer)
             yield _Planned(
                 self._name(f"{module}.weight"), self.packed.layers[layer], self._kind(layer), make
