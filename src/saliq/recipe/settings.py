@@ -145,10 +145,8 @@ class Recipe:
     @property
     def widths(self) -> set[int]:
         """All that a layer of the result may have."""
-        return {
-            *self.block_widths,
-            *filter(None, [self.head_bits, self.embedding_bits, self.tower_bits]),
-        }
+        outer = self.head_bits, self.embedding_bits, self.tower_bits
+        return {*self.block_widths, *filter(None, outer)}
 
     @property
     def is_plain_awq(self) -> bool:

@@ -112,10 +112,9 @@ class Plan:
             return named
         if self.layout is AWQ.layout:
             return self.scheme
-        if linear := next(
-            (one for one in (self.head, *self.tower) if one and one.name == layer), None
-        ):
-            return self.scheme.at(linear.bits)
+        for linear in filter(None, (self.head, *self.tower)):
+            if linear.name == layer:
+                return self.scheme.at(linear.bits)
         if self.embeddings and layer == self.embeddings.name:
             scheme = self.scheme.at(self.embeddings.bits)
             # vLLM looks up no zero points.
