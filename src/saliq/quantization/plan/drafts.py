@@ -13,7 +13,9 @@ from saliq.source.model import Source
 def with_drafts(source: Source, plan: Plan) -> Plan:
     """Each is packed as its namesake in the last block that has one, so engines need no names."""
     tensors, twins = source.checkpoint.tensors, {}
-    namesakes = {(within_block(key), shape): key for key, shape, _ in stored_layers(source, plan)}
+    namesakes: dict[object, str] = {
+        (within_block(key), shape): key for key, shape, _ in stored_layers(source, plan)
+    }
     for key in sorted(draft_keys(source.stored_config, source.unloaded_keys())):
         layer, shape = key.removesuffix(".weight"), tensors[key].shape
         if within_block(layer) and (twin := namesakes.get((within_block(layer), shape))):
