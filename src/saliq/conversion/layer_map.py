@@ -69,9 +69,8 @@ class LayerMap:
     def float_modules(self) -> list[str]:
         """In both spellings, since loaders differ on which of them they match."""
         names = {*self.floats, *self.floats.values()}
-        if (
-            self.embeddings and self.model
-        ):  # Loaders find them by their class, as they would others.
+        if self.embeddings and self.model:
+            # Loaders find packed embeddings by their class, so other tables must be left out.
             tables = (n for n, m in self.model.named_modules() if isinstance(m, nn.Embedding))
             names |= set(tables) - {self.packed[self.embeddings]}
         return sorted(names)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from saliq.checkpoint.weights import View, Weights
 from saliq.core.errors import ModelError
-from saliq.quantization.plan.forecast import stored_layers
+from saliq.quantization.plan.forecast import draft_layers
 from saliq.quantization.run import Run
 from saliq.solver.solve import solve
 from saliq.solver.statistics import Statistics
@@ -23,7 +23,7 @@ class PackedDrafts(View):
         super().__init__(base)
         self._run, plan = run, run.plan
         self._effort = replace(plan.effort, input_feedback=False, clips=plan.effort.is_calibrated)
-        layers = [entry for entry in stored_layers(run.source, plan) if entry[0] in plan.drafts]
+        layers = draft_layers(run.source, plan)
         # As they are solved, which may be on fewer steps than can be stored.
         self._schemes = {
             key: replace(scheme, steps_fit_bfloat16=plan.scheme.steps_fit_bfloat16)

@@ -15,7 +15,7 @@ from saliq.core.files import format_bytes
 from saliq.quantization.memory.chunking import Chunking
 from saliq.quantization.memory.footprint import Footprint
 from saliq.quantization.plan import widths
-from saliq.quantization.plan.forecast import stored_layers
+from saliq.quantization.plan.forecast import draft_layers, replaced_keys
 from saliq.quantization.plan.layers import Plan
 from saliq.source.model import Source
 
@@ -55,9 +55,7 @@ def _paged_bytes(footprint: Footprint, chunking: Chunking) -> int:
 
 def weights_bytes(source: Source, plan: Plan) -> int:
     """Of the result's tensors."""
-    layers = [*plan.packed, *(t.name for t in plan.outer if not (t.is_tied and t is plan.head))]
-    gone = source.stored_keys(map(plan.parameter, layers))
-    gone |= {f"{layer}.weight" for layer in plan.drafts}
+    gone = replaced_keys(source, plan)
     if not plan.head:  # Some store a tied table twice.
         ties = source.model.all_tied_weights_keys
         gone |= source.stored_keys(ties) - source.stored_keys(ties.values())
@@ -65,9 +63,7 @@ def weights_bytes(source: Source, plan: Plan) -> int:
     # GGUF has its vectors in float32.
     size = sum(4 * i.count if plan.mix and len(i.shape) == 1 else i.bytes for i in floats)
     size += sum(plan.layout.stored_bytes(*t.shape, plan.scheme_of(t.name)) for t in plan.outer)
-    if plan.drafts:
-        drafts = (layer for layer in stored_layers(source, plan) if layer[0] in plan.drafts)
-        size += sum(plan.layout.stored_bytes(*shape, scheme) for _, shape, scheme in drafts)
+    size += sum(plan.layout.stored_bytes(*s, own) for _, s, own in draft_layers(source, plan))
     if plan.target_bits is not None:
         return size + widths.target_bytes(plan)
     return size + sum(

@@ -5,7 +5,7 @@ from dataclasses import replace
 from saliq.checkpoint.draft_weights import draft_keys, within_block
 from saliq.core.errors import SettingsError
 from saliq.core.files import format_bytes
-from saliq.quantization.plan.forecast import stored_layers
+from saliq.quantization.plan.forecast import draft_layers, stored_layers
 from saliq.quantization.plan.layers import Plan
 from saliq.source.model import Source
 
@@ -25,8 +25,8 @@ def with_drafts(source: Source, plan: Plan) -> Plan:
             f"--pack-drafts has no use: {source.folder} has no draft layers like its blocks."
         )
     plan = replace(plan, drafts=twins)
-    layers = [(shape, own) for key, shape, own in stored_layers(source, plan) if key in twins]
-    packed = format_bytes(sum(plan.layout.stored_bytes(*shape, own) for shape, own in layers))
+    sizes = (plan.layout.stored_bytes(*s, own) for _, s, own in draft_layers(source, plan))
+    packed = format_bytes(sum(sizes))
     stored = format_bytes(sum(tensors[f"{layer}.weight"].bytes for layer in twins))
     note = f"{len(twins)} draft layers take {packed}, in place of {stored}."
     return replace(plan, notes=[*plan.notes, note])

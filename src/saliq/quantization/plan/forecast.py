@@ -25,9 +25,15 @@ def _as_stored(scheme: Scheme) -> Scheme:
 
 def stored_layers(source: Source, plan: Plan) -> Iterator[StoredLayer]:
     """The key, shape and scheme of each packed layer in the files, where experts lie apart."""
-    own = {layer[0]: layer for layer in _own_layers(source, plan)}
-    yield from own.values()
-    yield from ((key, own[twin][1], own[twin][2]) for key, twin in plan.drafts.items())
+    yield from _own_layers(source, plan)
+    yield from draft_layers(source, plan)
+
+
+def draft_layers(source: Source, plan: Plan) -> list[StoredLayer]:
+    if not plan.drafts:
+        return []
+    own = {key: (shape, scheme) for key, shape, scheme in _own_layers(source, plan)}
+    return [(key, *own[namesake]) for key, namesake in plan.drafts.items()]
 
 
 def _own_layers(source: Source, plan: Plan) -> Iterator[StoredLayer]:
@@ -48,12 +54,15 @@ def sizes_and_schemes(source: Source, plan: Plan) -> tuple[Sizes, Schemes]:
     return {key: size for key, size, _ in stored}, {key: scheme for key, _, scheme in stored}
 
 
+def replaced_keys(source: Source, plan: Plan) -> set[str]:
+    """Those of the source whose place packed layers take. A tied head leaves its weight behind."""
+    outer = [one.name for one in plan.outer if not (one is plan.head and one.is_tied)]
+    keys = source.stored_keys(map(plan.parameter, (*plan.packed, *outer)))
+    return keys | {f"{layer}.weight" for layer in plan.drafts}
+
+
 def _floats_to_come(source: Source, plan: Plan) -> dict[str, TensorInfo]:
-    packed = [plan.parameter(layer) for layer in plan.packed]
-    if plan.head and not plan.head.is_tied:
-        packed.append(plan.parameter(plan.head.name))
-    packed += [plan.parameter(one.name) for one in (plan.embeddings, *plan.tower) if one]
-    gone = source.stored_keys(packed) | {f"{layer}.weight" for layer in plan.drafts}
+    gone = replaced_keys(source, plan)
     new_keys = {
         origin.keys[0]: source.own_key(name)
         for name, origin in source.origins.items()

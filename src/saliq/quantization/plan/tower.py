@@ -35,9 +35,9 @@ def with_tower(source: Source, plan: Plan, recipe: Recipe, oversized: Collection
     inner = set(tower.modules())
     modules = {name: module for name, module in source.model.named_modules() if module in inner}
     floats, layers, misfits = dict(plan.floats), [], 0
-    for name in (
-        name for name in modules if floats.get(name) == OUTSIDE and _IN_A_BLOCK.search(name)
-    ):
+    for name in modules:
+        if floats.get(name) != OUTSIDE or not _IN_A_BLOCK.search(name):
+            continue
         shape, weight = linear_shape(modules[name]), plan.parameter(name)
         unit = max(TOWER_TILE, plan.scheme.group_size)
         if shape[0] % TOWER_TILE or shape[1] % unit:
