@@ -60,7 +60,9 @@ def test_predictions_after_a_picture(tmp_path, family):
             "prompt_string": f"See {ask('/props')['media_marker']} it",
             "multimodal_data": [base64.b64encode(picture.getvalue()).decode()],
         }
-        answer = ask("/completion", {"prompt": prompt, "n_predict": 1, "n_probs": 20})
+        # The server fails if it draws a byte that is no text. It scores tokens before the grammar.
+        one_letter = {"n_predict": 1, "grammar": 'root ::= "a"'}
+        answer = ask("/completion", {"prompt": prompt, "n_probs": 20, **one_letter})
     theirs = {t["id"]: t["logprob"] for t in answer["completion_probabilities"][0]["top_logprobs"]}
 
     saved, (shown, count) = SavedModel(tmp_path / "out"), AS_TOKENS[family]
