@@ -97,8 +97,9 @@ GroupSize = Annotated[
 Effort = Annotated[
     settings.EffortName,
     typer.Option(
-        help="rtn: plain rounding. awq: the paper's method. standard: the whole recipe. "
-        "best: also guided by gradients, in five to ten times as long."
+        help="rtn: plain rounding. awq: the paper's method. fast: error feedback, in one pass. "
+        "standard: also guided by gradients through the whole model. "
+        "best: more of that, in several times as long."
     ),
 ]
 Samples = Annotated[

@@ -80,11 +80,8 @@ def _schemes(schemes: Collection[Scheme]) -> dict[str, Any]:
     return {"schemes": dict(Counter(names).most_common()), "is_plain": is_plain}
 
 
-def _memory(footprint: Footprint, max_memory: budget.MaxMemory) -> tuple[Chunking, dict[str, Any]]:
+def _memory(footprint: Footprint, allowed: budget.Budget) -> tuple[Chunking, dict[str, Any]]:
     device = footprint.device
-    allowed = budget.Budget.of(budget.read_limits(max_memory, device), device)
-    if max_memory:
-        fitting.check(footprint, allowed)
     chunking = fitting.fit(footprint, allowed, Chunking.fastest(device), is_resuming=False)
     peak = footprint.peak(chunking)
     return chunking, {
@@ -123,7 +120,12 @@ def _source(
     with contextlib.suppress(ModelError):
         _ = read_tokenizer(source.folder, source.trust_remote_code, source.side_files)
     footprint = Footprint(source, plan, tokens, device)
-    chunking, memory = _memory(footprint, max_memory)
+    allowed = budget.Budget.of(budget.read_limits(max_memory, device), device)
+    if max_memory:
+        fitting.check(footprint, allowed)
+    if not fitting.can_fit(footprint, allowed.planned):
+        footprint = footprint.in_one_pass()
+    chunking, memory = _memory(footprint, allowed)
     needs = disk.estimate(source, plan, footprint, chunking)
     return {
         "kind": "source",

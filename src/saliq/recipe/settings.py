@@ -11,7 +11,7 @@ from saliq.recipe import efforts
 from saliq.recipe.scheme_choice import SchemeChoice
 from saliq.schemes import WIDTHS
 
-EffortName = Literal["rtn", "awq", "standard", "best"]
+EffortName = Literal["rtn", "awq", "fast", "standard", "best"]
 KvCache = Literal["fp8"]
 Vision = Literal["float", "int4", "int8", "w8a8"]
 _TOWER_BITS = {"int4": 4, "int8": 8}
@@ -116,8 +116,8 @@ class Recipe:
 
     @property
     def needs_fisher_pass(self) -> bool:
-        """Whether the model is gone through backwards too."""
-        return self.chosen_effort.model_gradients or self.measures_sensitivity
+        """Whether the run cannot do without going through the model backwards too."""
+        return self.chosen_effort.in_one_pass().model_gradients or self.measures_sensitivity
 
     @property
     def measures_sensitivity(self) -> bool:

@@ -16,10 +16,12 @@ from saliq.solver import cholesky, stacks
 from saliq.solver.replay import Rounding, repeated
 
 _DAMPING, _MEAN_DAMPING = 0.4, 0.02
-_TRIED_DAMPINGS = (0.1, 0.2, 0.4, 0.8)
+_TRIED_DAMPINGS = (0.15, 0.4, 1.2)
 # The held-out cost, as a share of that of independent outputs, under which a band is used.
 _WORTHWHILE = 0.98
 _HEAD_UNIT = 64
+# A wider band is tried on so many random errors, as all its own would take its width cubed.
+_WIDEST_TRIED_WHOLE, _PROBES = 512, 128
 
 
 @dataclass(frozen=True)
@@ -88,12 +90,25 @@ def _redamped(moments: Tensor, damping: float | Tensor) -> Tensor:
     return moments
 
 
+def _probes(width: int, device: torch.device) -> Tensor:
+    """`[width, count]`: independent errors, whose squares sum to 1 in each output."""
+    if width <= _WIDEST_TRIED_WHOLE:
+        return torch.eye(width, device=device)
+    bits = torch.randint(2, (width, _PROBES), generator=torch.Generator().manual_seed(0))
+    return (2 * bits - 1).to(device) / _PROBES**0.5
+
+
 def _held_out_costs(learned: Tensor, held_out: Tensor, turns: int) -> Tensor:
     order, coupling = _feedback(learned, turns)
     held_out = stacks.take_rows_and_columns(held_out, order)
-    identity = torch.eye(order.shape[-1], device=order.device)
-    errors = torch.linalg.solve_triangular(coupling, identity, upper=False)
-    return (held_out @ errors).mul_(errors).sum((-2, -1))
+    probes = _probes(order.shape[-1], order.device)
+    errors = torch.linalg.solve_triangular(coupling, probes, upper=False)
+    costs = (held_out @ errors).mul_(errors).sum((-2, -1))
+    if probes.shape[0] == probes.shape[1]:
+        return costs
+    # The same probes without feedback share most of the sampling error.
+    plain = (held_out @ probes).mul_(probes).sum((-2, -1))
+    return costs * stacks.diagonal(held_out).sum(-1) / plain.clamp_(min=1e-30)
 
 
 def confirmed(halves: Tensor, turns: int, is_tuned: bool = False) -> Tensor | None:

@@ -14,6 +14,7 @@ from saliq.core.products import has_slow_blas, linear
 from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.hf.paused_forward import stopping_at_blocks
 from saliq.hf.skeleton import Block, lent, replaced, vocabulary_tables
+from saliq.hf.tiled_attention import tiled_attention
 from saliq.source.model import Source
 
 
@@ -40,7 +41,9 @@ class Walk:
         device: torch.device,
         forwards: Iterable[Forward],
         towers: Sequence[nn.Module] = (),
+        keeps_heap: bool = False,
     ) -> None:
+        self._releases_heap = device.type == "cpu" and not keeps_heap
         self._source, self._device = source, device
         self._forwards, self._towers = forwards, towers
         self._outer = ExitStack()
@@ -56,8 +59,10 @@ class Walk:
                 stack.callback(forward.close)
             stack.enter_context(self._outer)
             head = vocabulary_tables(model)[1]
-            if type(head) is nn.Linear and self._device.type == "cpu" and has_slow_blas():
-                stack.enter_context(replaced([(head, functools.partial(linear, head))]))
+            if self._device.type == "cpu" and has_slow_blas():
+                stack.enter_context(tiled_attention())
+                if type(head) is nn.Linear:
+                    stack.enter_context(replaced([(head, functools.partial(linear, head))]))
             self.lend_outer(embeddings=True)
             self._stack = stack.pop_all()
         return self
@@ -98,7 +103,7 @@ class Walk:
             content = self._read(block) if contents is None else next(contents)
             yield block, content
             content.clear()
-            if self._device.type == "cpu":
+            if self._releases_heap:
                 release_heap()
 
     def _read(self, block: Block) -> dict[str, Tensor]:

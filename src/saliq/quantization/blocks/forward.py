@@ -267,4 +267,4 @@ def walking(run: Run, batches: Sequence[Batch]) -> Iterator[Walk]:
             stack.enter_context(tensor_float32(True))
         stack.enter_context(torch.no_grad())
         towers = tower_modules(source.model, source.blocks[0].module)
-        yield stack.enter_context(Walk(source, device, batches, towers))
+        yield stack.enter_context(Walk(source, device, batches, towers, run.chunking.keeps_heap))

@@ -39,6 +39,10 @@ class Worker:
         self._budget = budget.Budget.of(limits, device, share, on_device)
         tokens = Tokens.of(run.calibration, world.size)
         self.footprint = Footprint(run.source, run.plan, tokens, device)
+        is_too_tight = not all(world.gather(fitting.can_fit(self.footprint, self._budget.planned)))
+        if is_too_tight and (smaller := self.footprint.in_one_pass()) is not self.footprint:
+            run.plan, self.footprint = run.plan.in_one_pass(), smaller
+            run.progress.note("Memory is too tight for the pass that measures which errors matter.")
         own = fitting.fit(self.footprint, self._budget, run.chunking, run.is_resuming)
         # All must cut the rows into the same batches.
         run.chunking = replace(own, batch_tokens=min(world.gather(own.batch_tokens)))
@@ -82,10 +86,12 @@ class Passes:
     def __init__(self, run: Run) -> None:
         self._run = copy.copy(run)  # Its plan may get widths, which another attempt chooses anew.
         self._fisher_pass = FisherPass(run)
+        plan = run.plan
+        self._measures_first = plan.fisher_rows > 0 and bool(plan.measures_sensitivity or plan.mix)
 
     def run(self) -> Run:
         run, effort = self._run, self._run.plan.effort
-        if run.recipe.needs_fisher_pass and (run.plan.mix or run.plan.measures_sensitivity):
+        if self._measures_first:
             self._fisher_pass.run()
         if run.plan.measures_sensitivity and run.plan.mix:
             run.plan = mix.with_types(run.plan, self._measured_types())
@@ -93,7 +99,7 @@ class Passes:
             run.plan = widths.with_widths(run.source, run.plan, self._fisher_pass.sensitivity())
         if effort.baseline is not None:
             return self._against(effort.baseline)
-        return self._block_pass(effort, run.calibration, run.work)
+        return self._block_pass(effort, run.calibration, run.work, self._fisher_pass)
 
     def _measured_types(self) -> dict[str, str]:
         """They are kept, since finished blocks can be read only in the types that they have."""
@@ -106,20 +112,30 @@ class Passes:
                 write_record(path, record)
         return dict(record["types"])
 
-    def _block_pass(self, effort: Effort, calibration: Calibration, folder: Path) -> Run:
+    def _block_pass(
+        self, effort: Effort, calibration: Calibration, folder: Path, fisher_pass: FisherPass
+    ) -> Run:
+        if effort.model_gradients:
+            fisher_pass.run()
+            if not fisher_pass.has_found_moments():
+                effort = effort.in_one_pass()
         run, world = self._run.for_pass(effort, calibration, folder), self._run.world
         if world.is_leader:
             folder.mkdir(exist_ok=True)
         run.records = world.broadcast(Journal(folder).recover() if world.is_leader else [])
         if done := len(run.records):
             run.progress.note(f"Resuming after block {done} of {len(run.source.blocks)}.")
-        run.scores = BlockLoop(run, self._fisher_pass).run()
+        run.scores = BlockLoop(run, fisher_pass).run()
         return run
 
     def _baseline(self, effort: Effort) -> Run:
-        calibration = self._run.calibration
-        fewer = replace(calibration, rows=calibration.rows[: effort.samples])
-        return self._block_pass(effort, fewer, self._run.work)
+        run, fisher_pass = self._run, self._fisher_pass
+        fewer = replace(run.calibration, rows=run.calibration.rows[: effort.samples])
+        if not self._measures_first:  # With a pass of its own, it is just what that effort gives.
+            own = run.for_pass(effort, fewer, run.work)
+            own.survey = run.survey.with_name(f"{run.survey.name}-{effort.name}")
+            fisher_pass = FisherPass(own)
+        return self._block_pass(effort, fewer, run.work, fisher_pass)
 
     def _against(self, baseline: Effort) -> Run:
         run, world, note = self._run, self._run.world, self._run.progress.note
@@ -135,10 +151,10 @@ class Passes:
             if world.is_leader:
                 run.watch.check()
                 write_record(path, to_beat)
-        if not (run.plan.measures_sensitivity or run.plan.mix):  # Otherwise it has run already.
-            self._fisher_pass.run()
+        self._fisher_pass.run()
         note("Quantizing again, guided by those measurements.")
-        guided = self._block_pass(run.plan.effort, run.calibration, run.work / GUIDED_FOLDER)
+        folder = run.work / GUIDED_FOLDER
+        guided = self._block_pass(run.plan.effort, run.calibration, folder, self._fisher_pass)
         is_better = _kl(guided) < to_beat["kl"]
         name = "guided" if is_better else baseline.name
         note(

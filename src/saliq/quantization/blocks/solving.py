@@ -44,8 +44,6 @@ from saliq.structure.probe import Probe, proved
 # Of each expert, enough outputs to choose the scale that all of them share.
 _OUTPUTS_PER_EXPERT = 32
 _LEAST_OUTPUTS_PER_RANK = 8
-# All later tokens attend to a row's first, so there it counts for this share of the row.
-_FIRST_TOKEN_SHARE = 0.1
 
 
 @dataclass
@@ -197,7 +195,7 @@ class _BlockSolver:
         if gain is not None and not set(group.consumers).isdisjoint(self._output_moments.attended):
             original, own = (batch.first_tokens(stop.inputs) for stop in stops if stop)
             own = rounder(own) if rounder else own
-            accumulator.emphasize(own, original, _FIRST_TOKEN_SHARE * batch.row_length)
+            accumulator.emphasize(own, original, self._effort.first_token_share * batch.row_length)
 
     def _fold(self, group: ScaleGroup, producer: Producer, scale: Tensor) -> Tensor:
         """Divide the producer's output by `scale`, or by a nearby one, which is returned."""

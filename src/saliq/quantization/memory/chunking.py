@@ -29,6 +29,8 @@ class Chunking:
     waits_in_block: bool = True
     # Whether to read ahead, write behind, and keep solved experts as floats.
     overlaps_io: bool = True
+    # Whether what one block frees stays with the process. Getting it back takes a quarter longer.
+    keeps_heap: bool = False
     # The rest is for batches that wait outside. What has no room goes to the disk.
     keeps_routed: bool = True  # whether the inputs of experts are gathered on the device
     device_room: int = 0
@@ -66,6 +68,7 @@ class Chunking:
             self,
             waits_in_block=must_wait_in_block,
             overlaps_io=False,
+            keeps_heap=False,
             keeps_routed=False,
             device_room=0,
             host_room=self.host_room + self.idle_room,

@@ -13,6 +13,7 @@ from saliq.quantization.memory.footprint import Footprint
 _RESERVE = 0.06
 # The process differs a little from start to start, and a quoted size must work the next time.
 _JITTER = 24 << 20
+_ROOMY = 1.5  # times the peak, which leaves room for a heap's fragments
 
 
 def _halves(start: int, least: int) -> Iterator[int]:
@@ -61,8 +62,9 @@ def _with_rooms(chunking: Chunking, footprint: Footprint, limit: Memory) -> Chun
         on_device, on_host = on_host * 3 // 4, 0
     streams, (pinned, idle) = footprint.stream_bytes, footprint.pinned_stream_bytes(chunking)
     if chunking.waits_in_block:
-        # Only used should memory run out all the same.
-        return replace(chunking, host_room=min(on_host, pinned))
+        keeps_heap = footprint.device.type == "cpu" and _ROOMY * peak.host <= limit.host
+        # The room is only used should memory run out all the same.
+        return replace(chunking, keeps_heap=keeps_heap, host_room=min(on_host, pinned))
     keeps_routed = on_device >= footprint.routed_bytes
     device_room = min(on_device - (footprint.routed_bytes if keeps_routed else 0), streams)
     host_room = min(on_host, pinned - device_room)
@@ -83,15 +85,20 @@ def _least(footprint: Footprint, candidates: list[Chunking]) -> tuple[Chunking, 
 
 def smallest_budget(footprint: Footprint) -> Memory:
     """In whole MiB."""
+    footprint = footprint.in_one_pass()
     candidates = _candidates(footprint, Chunking.fastest(footprint.device), keeps_result=False)
     least = _least(footprint, candidates)[1]
     device, host = ((size + _JITTER) >> 20 << 20 for size in (least.device, least.host))
     return Memory(device if least.device else 0, host)
 
 
-def check(footprint: Footprint, budget: Budget) -> None:
+def can_fit(footprint: Footprint, limit: Memory) -> bool:
     candidates = _candidates(footprint, Chunking.fastest(footprint.device), keeps_result=False)
-    if any(_with_reserve(footprint.peak(c)).fits(budget.allowed) for c in candidates):
+    return any(_with_reserve(footprint.peak(c)).fits(limit) for c in candidates)
+
+
+def check(footprint: Footprint, budget: Budget) -> None:
+    if can_fit(footprint.in_one_pass(), budget.allowed):
         return
     least, allowed, limits = smallest_budget(footprint), budget.allowed, budget.limits
     if least.device > allowed.device:

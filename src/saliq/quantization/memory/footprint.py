@@ -88,6 +88,13 @@ class Footprint:
         self._forward_tokens += self.gradients.block_gradient_tokens
         self._baseline = in_use(device)
 
+    def in_one_pass(self) -> "Footprint":
+        """Of the plan without any Fisher pass that it can do without. That may be this one."""
+        plan = self._plan.in_one_pass()
+        if plan.fisher_rows == self._plan.fisher_rows:
+            return self
+        return Footprint(self._source, plan, self.tokens, self.device)
+
     @property
     def stream_bytes(self) -> int:
         """Of all the hidden states between two blocks."""

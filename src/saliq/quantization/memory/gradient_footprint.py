@@ -43,9 +43,8 @@ class GradientFootprint:
         self._row = min(longest_row, GRADIENT_ROW_LENGTH)
         self._measures_sensitivity = plan.measures_sensitivity
         self._effort = effort = plan.effort
-        self._fisher_tokens = self.block_gradient_tokens = 0
-        if effort.model_gradients or self._measures_sensitivity:
-            self._fisher_tokens = min(effort.fisher_rows * self._row, tokens)
+        self._fisher_tokens = min(plan.fisher_rows * self._row, tokens)
+        self.block_gradient_tokens = 0
         if (effort.baseline or effort).block_gradients:
             self.block_gradient_tokens = min(BLOCK_GRADIENT_ROWS * self._row, tokens // 2)
 

@@ -14,6 +14,7 @@ from saliq.formats.layout import Layout
 from saliq.formats.names import default_format
 from saliq.formats.registry import AWQ, COMPRESSED_TENSORS, FORMATS, GGUF, GPTQ, LAYOUTS, MLX
 from saliq.formats.vllm_names import marlin_misreads, must_be_float
+from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.hf.experts import DOWN, Experts, is_experts
 from saliq.hf.linears import is_linear, linear_shape
 from saliq.hf.skeleton import Block, vocabulary_tables
@@ -31,6 +32,7 @@ from saliq.source.tracing import Structure, trace_structure
 
 GROUP_SIZE_UNIT = 16
 MEASURED_WIDTH = 4
+_SENSITIVITY_ROWS = 48
 OUTSIDE = "it is outside the blocks"
 FOR_VLLM = "vLLM cannot load it packed"
 _OVERSIZED = "its weights are past float16's range"
@@ -85,6 +87,17 @@ class Plan:
     def outer(self) -> list[Head]:
         """All that is packed outside the blocks."""
         return [*self.tables, *self.tower]
+
+    @property
+    def fisher_rows(self) -> int:
+        """Of the Fisher pass. Zero, if the run has no such pass."""
+        return max(self.effort.fisher_rows, _SENSITIVITY_ROWS if self.measures_sensitivity else 0)
+
+    def in_one_pass(self) -> "Plan":
+        """Without any Fisher pass that it can do without."""
+        return (
+            self if self.measures_sensitivity else replace(self, effort=self.effort.in_one_pass())
+        )
 
     @property
     def measured_scheme(self) -> Scheme:
@@ -344,6 +357,13 @@ def _runs_in_bfloat16(source: Source) -> bool:
     return str(dtype).endswith("bfloat16")
 
 
+def _suits_fisher_pass(source: Source, plan: Plan, recipe: Recipe) -> bool:
+    # Experts are most of a mixture, and get nothing from it.
+    is_mixture = bool(plan.experts) or plan.has_listed_experts
+    cannot_go_back = source.checkpoint.remote is not None or is_encoder_decoder(source.config)
+    return not (is_mixture or cannot_go_back or recipe.fixed_mix)
+
+
 def make_plan(
     source: Source, recipe: Recipe, oversized: Collection[str] = (), chosen_size: int | None = None
 ) -> Plan:
@@ -419,6 +439,7 @@ def make_plan(
     plan = replace(plan, is_plain_awq=recipe.is_plain_awq, target_bits=recipe.target_bits)
     plan = replace(plan, measures_sensitivity=recipe.measures_sensitivity)
     plan = replace(plan, target_widths=tuple(sorted(recipe.block_widths)))
+    plan = plan if _suits_fisher_pass(source, plan, recipe) else plan.in_one_pass()
     if recipe.mix:
         if head or (embeddings and embeddings.is_tied):
             del floats[_head(source, 0, layers).name]

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from saliq.checkpoint.weight_files import list_tensors
 from saliq.conversion.staging import write_tensors
 from saliq.core.errors import first_line
 from saliq.core.files import file_digest, read_json
@@ -39,6 +40,7 @@ from saliq.quantization.sensitivity.gradients import (
     pulled_back,
 )
 from saliq.quantization.sensitivity.meter import SensitivityMeter
+from saliq.quantization.sensitivity.output_moments import attended_linears
 from saliq.quantization.sensitivity.tables import (
     AT_EMBEDDINGS,
     AT_HEAD,
@@ -84,9 +86,14 @@ def _with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
 def _random_change(logits: Tensor, random: torch.Generator) -> Tensor:
     """With the covariance `diag(p) - ppᵀ`. Random signs give it with less noise than labels do."""
     change = torch.empty_like(flat := logits.detach().flatten(0, -2))
-    for part, own in zip(change.split(_TOKENS_AT_ONCE), flat.split(_TOKENS_AT_ONCE), strict=True):
+    tokens, words = flat.shape
+    # Drawing one for every logit takes longer than the head does. These are as uncorrelated.
+    signs = flat.new_empty(words + 2 * tokens).bernoulli_(0.5, generator=random).mul_(2).sub_(1)
+    of_tokens, windows = signs[:tokens, None], signs[tokens:].unfold(0, words, 1)[:tokens]
+    pieces = (tensor.split(_TOKENS_AT_ONCE) for tensor in (change, flat, of_tokens, windows))
+    for part, own, sign, window in zip(*pieces, strict=True):
         chances = own.softmax(-1)
-        part.bernoulli_(0.5, generator=random).mul_(2).sub_(1).mul_(chances.sqrt())
+        torch.sqrt(chances, out=part).mul_(window).mul_(sign)
         part.addcmul_(chances, part.sum(-1, keepdim=True), value=-1)
     return change.view(logits.shape)
 
@@ -96,12 +103,12 @@ class FisherPass:
         self._run, self._source, self._plan = run, run.source, run.plan
         self._effort = run.plan.effort
         self._device, self._world, self._progress = run.device, run.world, run.progress
-        self._rows = min(self._effort.fisher_rows, len(run.calibration.rows))
+        self._rows = min(run.plan.fisher_rows, len(run.calibration.rows))
         self._folder = run.survey
         self._snapshots = Snapshots(self._folder, batch_tokens=1)
         self._shelved: dict[tuple[int, int], _Shelved] = {}
         self._catch_up = CatchUp(worked=0.0)
-        self._has_warned = False
+        self._has_warned = self._has_run = False
         self._at_head: TableMoments | None = None
 
     def _path(self, block: Block, part: str) -> Path:
@@ -113,7 +120,7 @@ class FisherPass:
 
     def table_moments(self) -> dict[str, Tensor]:
         """Empty if the recipe has no such pass, or no mix."""
-        if not (self._run.recipe.needs_fisher_pass and self._plan.mix):
+        if not (self._plan.fisher_rows and self._plan.mix):
             return {}
         first, last = self._source.blocks[0], self._source.blocks[-1]
         return {
@@ -121,12 +128,22 @@ class FisherPass:
             AT_HEAD: self.moments(last)[AT_HEAD],
         }
 
+    def has_found_moments(self) -> bool:
+        """For any linear. The first release found none where it only measured sensitivity."""
+        stored = (list_tensors(self._path(block, "moments")) for block in self._source.blocks)
+        return any(set(names) - {AT_EMBEDDINGS, AT_HEAD} for names in stored)
+
     def run(self) -> None:
+        """Unless it has, in this process or an earlier one."""
+        if self._has_run:
+            return
         is_leader, blocks = self._world.is_leader, self._source.blocks
         left, snapshot = self._world.broadcast(self._recover() if is_leader else (0, None))
         if left:
             self._progress.note("Measuring which errors the model's predictions feel.")
             self._go_through(blocks[:left], snapshot)
+            self._world.gather(None)  # All wait for the leader's last file.
+        self._has_run = True
 
     def sensitivity(self) -> dict[str, float]:
         """By linear or module of experts, once `run` has made or checked every record."""
@@ -178,7 +195,8 @@ class FisherPass:
     @contextlib.contextmanager
     def _staged(self, block: Block, tensors: Tensors) -> Iterator[BlockForward]:
         run = self._run
-        release_heap()
+        if not run.chunking.keeps_heap:
+            release_heap()
         run.watch.check()
         forward = BlockForward(run, block, tensors, [], Pager(run.chunking, run.device, run.work))
         with forward.staged():
@@ -225,7 +243,7 @@ class FisherPass:
             if not self._has_warned:
                 self._progress.note(
                     f"No gradient goes back through {entry.block.name} ({first_line(error)}). "
-                    "Such blocks are treated as at the standard effort."
+                    "Such blocks get no output feedback."
                 )
             self._has_warned = True
             return gradient  # The residual stream carries it past the block.
@@ -251,10 +269,11 @@ class FisherPass:
     def _go_back(self, block: Block, tensors: Tensors, gradients: dict[int, Tensor]) -> None:
         started, done = time.perf_counter(), len(self._source.blocks) - block.index
         with self._staged(block, tensors) as forward:
-            guided = []
+            guided, attended = [], []
             if self._effort.model_gradients:
                 plain = [n for g in forward.groups if not g.is_routed for n in g.consumers]
                 guided = [name for name in plain if name not in forward.experts]
+                attended = attended_linears(forward)
             moments, meter = GradientMoments(forward, guided, MODEL_BAND), None
             if self._plan.measures_sensitivity:
                 meter = SensitivityMeter(forward, self._plan.measured_scheme, self._effort)
@@ -262,7 +281,8 @@ class FisherPass:
             for row, gradient in gradients.items():
 
                 def tap(name: str, inputs: Tensor, at_outputs: Tensor, row: int = row) -> None:
-                    moments.add(name, at_outputs, row)
+                    # Most of a value's gradient is the first token's, which H already guards.
+                    moments.add(name, at_outputs[1:] if name in attended else at_outputs, row)
                     if meter is not None:
                         meter.add(name, inputs, at_outputs)
 

@@ -133,7 +133,11 @@ class GradientMoments:
         mean = energies.mean().clamp_(min=1e-30)
         evened = gradient * ((energies / mean + 1e-3) ** -0.25 / mean.sqrt())
         bands = evened.unflatten(1, (len(sums), -1)).transpose(0, 1)
-        add_product(sums, bands.mT, bands)
+        if gradient.is_cuda:
+            add_product(sums, bands.mT, bands)
+            return
+        for total, band in zip(sums, bands.to(self._forward.dtype), strict=True):
+            add_product(total, band.T, band)
 
     def finish(self, effort: Effort) -> dict[str, Tensor]:
         """Over all ranks, of the linears for which held-out tokens confirm a gain."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -28,17 +28,27 @@ class Effort:
     # GPTQ's rounding, aimed at the original's outputs. Rows then run through both models.
     input_feedback: bool = False
     sweeps: int = 0  # how often the codes are gone over again after that
+    # All later tokens attend to a row's first, so there it counts for this share of the row.
+    first_token_share: float = 0.1
 
     # Feedback across outputs, in so many turns. It needs `input_feedback`, and gradients.
     output_feedback_turns: int = 0
     block_gradients: bool = False  # from each block's own attention
     model_gradients: bool = False  # from the Fisher pass
-    fisher_rows: int = 48  # of that pass, which --target-bits makes too
+    fisher_rows: int = 0  # of that pass
+    # Whether each block's own gradients will do, where the Fisher pass cannot run or does not pay.
+    may_take_one_pass: bool = False
 
     # Its result is made first, and is kept unless this effort's has a lower held-out KL.
     baseline: Effort | None = None
     # If not, no engine's rules shape the result.
     is_for_engines: bool = True
+
+    def in_one_pass(self) -> Self:
+        """As it is, unless it `may_take_one_pass`. Its baseline may even so."""
+        if not self.may_take_one_pass:
+            return replace(self, baseline=self.baseline.in_one_pass()) if self.baseline else self
+        return replace(self, model_gradients=False, block_gradients=True, fisher_rows=0)
 
     def can_fold(self, block: nn.Module, group: ScaleGroup) -> bool:
         """Whether a group that has a producer gets a channel scale."""

@@ -1,4 +1,4 @@
-"""The standard effort, then again with more rows and the whole model's gradients."""
+"""The standard effort, then again with more rows and more of the whole model's gradients."""
 
 from saliq.recipe.efforts.base import Effort
 from saliq.recipe.efforts.standard import STANDARD
@@ -9,6 +9,7 @@ BEST = Effort(
     scales_groups=True,
     scales_experts=True,
     input_feedback=True,
+    first_token_share=STANDARD.first_token_share,
     sweeps=4,
     output_feedback_turns=16,
     model_gradients=True,

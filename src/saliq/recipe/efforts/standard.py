@@ -1,4 +1,4 @@
-"""The default: channel scales, and error feedback across inputs and attention's outputs."""
+"""The default: the fast effort, guided by a short pass through the whole model and back."""
 
 from saliq.recipe.efforts.base import Effort
 
@@ -8,7 +8,10 @@ STANDARD = Effort(
     scales_groups=True,
     scales_experts=True,
     input_feedback=True,
+    first_token_share=0.5,
     sweeps=2,
-    output_feedback_turns=6,
-    block_gradients=True,
+    output_feedback_turns=12,
+    model_gradients=True,
+    fisher_rows=32,
+    may_take_one_pass=True,
 )

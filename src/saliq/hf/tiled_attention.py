@@ -1,0 +1,83 @@
+"""Causal attention as plain products, for processors on which PyTorch's own is slow.
+
+PyTorch's fused attention multiplies with the BLAS. Where oneDNN is twice as fast, so is this.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from saliq.core.torch_compat import onednn_product
+from saliq.hf.paused_forward import current_role
+
+_QUERIES_AT_ONCE = 128
+_SHORTEST_ROW = 256  # Below this, the calls cost more than they spare.
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    """From `[rows, heads, tokens, width]` to `[rows, tokens, heads, width]`."""
+    rows, key_heads, tokens, _ = key.shape
+    queries = query.unflatten(1, (key_heads, -1)).transpose(2, 3).contiguous() * scaling
+    key, value = key.contiguous(), value.contiguous()
+    outputs = query.new_empty(rows, tokens, key_heads, queries.shape[3], value.shape[-1])
+    future = query.new_full((_QUERIES_AT_ONCE,) * 2, -torch.inf).triu_(1)[:, None]
+    for row, head in itertools.product(range(rows), range(key_heads)):
+        for start in range(0, tokens, _QUERIES_AT_ONCE):
+            stop = min(start + _QUERIES_AT_ONCE, tokens)
+            count, some = stop - start, queries[row, head, start:stop].flatten(0, 1)
+            scores = onednn_product(some, key[row, head, :stop].T)
+            scores.view(count, -1, stop)[..., start:] += future[:count, :, :count]
+            mixed = onednn_product(scores.softmax(-1), value[row, head, :stop])
+            outputs[row, start:stop, head] = mixed.unflatten(0, (count, -1))
+    return outputs.flatten(2, 3)
+
+
+def _is_plainly_causal(module: nn.Module, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    is_causal = options.get("is_causal")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    extras = (mask, options.get("softcap"), *(v for v in options.values() if _is_float_tensor(v)))
+    return bool(is_causal) and not options.get("dropout") and all(e is None for e in extras)
+
+
+def _is_float_tensor(value: Any) -> bool:
+    """Such as a bias on the scores, or sinks."""
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+@contextlib.contextmanager
+def tiled_attention() -> Iterator[None]:
+    """Within it, paused forwards take `causal_attention` wherever it gives the same result."""
+    usual = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attend(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None = None,
+        *more: Any,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        is_ours = current_role() is not None and not torch.is_grad_enabled()
+        is_float = all(t.is_cpu and t.dtype == torch.float32 for t in (query, key, value))
+        is_square = (len(query), query.shape[2]) == (len(key), key.shape[2])
+        suits = is_float and is_square and query.shape[2] >= _SHORTEST_ROW and not more
+        if not (is_ours and suits and _is_plainly_causal(module, attention_mask, options)):
+            return usual(module, query, key, value, attention_mask, *more, **options)
+        scaling = options.get("scaling") or query.shape[-1] ** -0.5
+        return causal_attention(query, key, value, scaling), None
+
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    try:
+        yield
+    finally:
+        with contextlib.suppress(KeyError):  # A run on another thread may have been first.
+            del ALL_ATTENTION_FUNCTIONS["sdpa"]
+        if ALL_ATTENTION_FUNCTIONS["sdpa"] is not usual:  # It was the user's own.
+            ALL_ATTENTION_FUNCTIONS["sdpa"] = usual
