@@ -36,6 +36,13 @@ def hub(sharded, tmp_path, monkeypatch):
         yield served
 
 
+def test_the_default_effort_streams_in_one_pass(hub, out):
+    report = quantize(NAME, out, stream_source=True)
+    assert report["recipe"]["effort"] == "standard"
+    assert {hub.downloads[name] for name in hub.shards} == {1}
+    assert all(layer["error"] < layer["rtn_error"] for layer in report["layers"])
+
+
 def test_each_shard_is_fetched_once_and_dropped(hub, out, tmp_path, expected):
     held = []
     hub.on_download = lambda _: held.append(len(list(out.rglob("*.safetensors"))))

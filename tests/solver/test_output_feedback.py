@@ -59,6 +59,18 @@ def test_moments_that_held_out_tokens_do_not_confirm_are_dropped():
     ]
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_a_wide_band_is_judged_by_probes_as_by_all_its_errors(monkeypatch, is_shared):
+    directions = torch.randn(1 if is_shared else 2, 1, 200, 640)
+    gradients = torch.randn(2, 1, 2000, 200) @ directions + 10 * torch.randn(2, 1, 2000, 640)
+    learned, held_out = gradients.mT @ gradients
+    probed = output_feedback._held_out_costs(learned, held_out, 12)
+    monkeypatch.setattr(output_feedback, "_WIDEST_TRIED_WHOLE", 640)
+    exact = output_feedback._held_out_costs(learned, held_out, 12)
+    assert float(probed) == pytest.approx(float(exact), rel=0.02)
+    assert (exact < 0.9 * held_out[0].trace()) == is_shared
+
+
 def test_damping_follows_how_well_the_halves_agree():
     alike, unlike = gradient_halves(shared=True), gradient_halves(shared=False)
     halves = torch.stack([alike[:, 0], alike[:, 1] + 3 * unlike[:, 1]], 1)

@@ -28,6 +28,7 @@ class Progress:
         self._enabled = enabled
         self._bar: rich.progress.Progress | None = None
         self._first = self._total = 0
+        self._label = ""
         self._started = self._last_line = 0.0
 
     def __enter__(self) -> Self:
@@ -45,7 +46,9 @@ class Progress:
             with contextlib.suppress(OSError):  # A closed pipe or a full log must not end the run.
                 print(printable(text), file=sys.stderr, flush=True)
 
-    def start(self, done: int, total: int) -> None:
+    def start(self, done: int, total: int, label: str = "block") -> None:
+        """Only blocks of the result go by the usual `label`, as scripts watch for those."""
+        self._label = label
         self._first, self._total, self._started = done, total, time.perf_counter()
         if self._enabled and self._bar is None and sys.stderr.isatty():
             self._bar = rich.progress.Progress(
@@ -55,14 +58,14 @@ class Progress:
                 console=rich.console.Console(stderr=True),
                 refresh_per_second=4,
             )
-            self._bar.add_task(f"block {done}/{total}", total=total, completed=done)
+            self._bar.add_task(f"{label} {done}/{total}", total=total, completed=done)
             self._bar.start()
 
     def block_done(self, done: int) -> None:
         """Called once the block is safely on disk."""
         pace = (time.perf_counter() - self._started) / (done - self._first)
         left = format_duration(pace * (self._total - done))
-        line = f"block {done}/{self._total}  {left} left  memory {self._memory()}"
+        line = f"{self._label} {done}/{self._total}  {left} left  memory {self._memory()}"
         if self._bar is None:
             self.note(line)
         else:

@@ -143,13 +143,15 @@ def test_paged_run_resumes(source, tmp_path, out, interrupt, monkeypatch, snapsh
     assert weight_bytes(out) == weight_bytes(tmp_path / "whole")
 
 
-def test_idle_batches_take_no_device_memory(source, out):
+@pytest.mark.parametrize(("effort", "waiting"), [("fast", 1), ("standard", 2)])
+def test_idle_batches_take_no_device_memory(source, out, effort, waiting):
     given, resident = defaultdict(list), []
 
     def note_inputs(module, inputs):
         if (
             isinstance(module, LlamaDecoderLayer)
             and (out / "saliq-unfinished/journal.json").exists()
+            and (effort == "fast" or (out / "saliq-unfinished/survey/found-00000.json").exists())
         ):
             given[module.self_attn.layer_idx].append(inputs[0])
 
@@ -157,9 +159,9 @@ def test_idle_batches_take_no_device_memory(source, out):
         resident.append(sum(bool(h.untyped_storage().nbytes()) for h in given[index + 1]))
 
     with paging(out), torch.nn.modules.module.register_module_forward_pre_hook(note_inputs):
-        quantize(source, out, on_block=count)
-    # The batch that waits in the block is for gradients, and has a single forward.
-    assert resident == [1, 1, 0]
+        quantize(source, out, effort=effort, on_block=count)
+    # One batch waits in the block. If that is for gradients, it has a single forward.
+    assert resident == [waiting, waiting, 0]
 
 
 @pytest.mark.parametrize("host_room", [0, 1 << 20])
@@ -181,7 +183,7 @@ def test_a_page_keeps_what_was_written_to_it(tmp_path, host_room):
 
 def test_outputs_in_chunks(tmp_path, out, chunked, monkeypatch):
     # Turns have widths of their own, and test_output_feedback.py has them in chunks.
-    monkeypatch.setitem(EFFORTS, "standard", replace(STANDARD, block_gradients=False))
+    monkeypatch.setitem(EFFORTS, "standard", replace(STANDARD, model_gradients=False))
     model = tiny_model()
     source = save_tiny(tmp_path / "source", model=model)
     quantize(source, tmp_path / "whole")

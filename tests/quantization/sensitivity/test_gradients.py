@@ -10,8 +10,11 @@ from runs import ROWS, divergence, quantize, weight_bytes
 from tiny import save_tiny, tiny_model
 
 import saliq
+from saliq.quantization.inspection import inspect
+from saliq.quantization.memory.gradient_footprint import GradientFootprint
 from saliq.quantization.sensitivity import fisher_pass, gradients, output_moments
 from saliq.recipe.efforts import BEST, EFFORTS
+from saliq.recipe.settings import Recipe
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +28,7 @@ def test_the_linears_before_attention_are_guided(source, out, monkeypatch):
     monkeypatch.setattr(
         output_moments, "measure", lambda *given: found.append(real(*given)) or found[-1]
     )
-    quantize(source, out)
+    quantize(source, out, effort="fast")
     names = [f"self_attn.{name}_proj" for name in "qkv"]
     assert [each.attended for each in found] == [names] * 3
     assert any(names[0] in each.moments for each in found)
@@ -69,12 +72,59 @@ def test_a_random_change_has_the_curvature_of_the_kl():
     torch.testing.assert_close(changes.T @ changes / 20000, expected, atol=0.005, rtol=0)
 
 
-def test_best_beats_standard(best, source, finished):
-    standard = quantize(source, finished)["held_out"]["kl"]
+def test_best_is_tried_against_just_what_standard_gives(best, source, finished):
     report, _ = best
-    assert report["trial"]["standard_kl"] == standard
+    trial = report["trial"]
+    assert trial["standard_kl"] == quantize(source, finished)["held_out"]["kl"]
+    assert report["held_out"]["kl"] == trial[f"{trial['kept']}_kl"]
+    assert report["held_out"]["kl"] == min(trial["standard_kl"], trial["guided_kl"])
+
+
+@pytest.mark.slow
+def test_best_beats_standard_where_it_has_more_rows(source, out):
+    rows = torch.randint(1, 257, (256, 3)).tolist()
+    report = quantize(source, out, effort="best", calib=rows, samples=256)
     assert report["trial"]["kept"] == "guided"
-    assert report["held_out"]["kl"] == report["trial"]["guided_kl"] < standard
+    assert report["held_out"]["kl"] == report["trial"]["guided_kl"] < report["trial"]["standard_kl"]
+
+
+def test_standard_beats_fast(source, out, finished):
+    quantize(source, out, effort="fast")
+    model, unseen = tiny_model(num_hidden_layers=3), torch.randint(1, 257, (32, 48)).tolist()
+    assert divergence(model, finished, unseen) < divergence(model, out, unseen)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_only_a_dense_model_is_measured_by_default(tmp_path, out, capsys, family):
+    quantize(save_tiny(tmp_path / "source", model=tiny_model(family)), out, progress=True)
+    assert measured_blocks(capsys) == ([["1", "2"]] if family == "llama" else [])
+
+
+def test_a_budget_that_cannot_hold_the_fisher_pass_does_without(source, out, monkeypatch, capsys):
+    needs = property(lambda footprint: footprint._fisher_tokens << 40)
+    monkeypatch.setattr(GradientFootprint, "fisher_pass_bytes", needs)
+    assert inspect(source, Recipe(), False, max_memory="64GiB")["memory_bytes"] < 64 << 30
+    quantize(source, out, max_memory="64GiB", progress=True)
+    said = capsys.readouterr().err
+    assert "too tight for the pass" in said and "Measuring" not in said
+    with pytest.raises(saliq.ResourceError, match="smallest budget"):
+        quantize(source, out.with_name("best"), max_memory="64GiB", effort="best")
+
+
+def test_the_default_resumes_in_the_fisher_pass(source, out, unbroken, capsys):
+    with ctrl_c_once_written("survey/streams.json"):
+        quantize(source, out)
+    quantize(source, out, progress=True)
+    assert measured_blocks(capsys) == [["2", "3"]]
+    assert weight_bytes(out) == unbroken
+
+
+def test_without_gradients_through_the_model_each_blocks_own_are_taken(source, out, monkeypatch):
+    found, real = [], output_moments.measure
+    monkeypatch.setattr(fisher_pass.FisherPass, "_through_block", lambda *given: given[3])
+    monkeypatch.setattr(output_moments, "measure", lambda *given: found.append(1) or real(*given))
+    quantize(source, out)
+    assert len(found) == 3
 
 
 def test_a_change_that_does_harm_is_not_kept(source, out, unbroken, monkeypatch):
@@ -88,7 +138,7 @@ def test_a_change_that_does_harm_is_not_kept(source, out, unbroken, monkeypatch)
 def measured_blocks(capsys):
     """The Fisher pass's count of blocks as it goes back, in what the runs have said."""
     parts = capsys.readouterr().err.split("Measuring which errors")[1:]
-    return [re.findall(r"block (\d)/3", part.split("Quantizing again")[0]) for part in parts]
+    return [re.findall(r"measured (\d)/", part) for part in parts]
 
 
 def test_best_resumes_in_the_fisher_pass_and_after_it(best, source, out, capsys):
@@ -97,29 +147,29 @@ def test_best_resumes_in_the_fisher_pass_and_after_it(best, source, out, capsys)
         quantize(source, out, effort="best", on_block=solved)
     with pytest.raises(KeyboardInterrupt):
         quantize(source, out, effort="best", progress=True, on_block=solved)
-    quantize(source, out, effort="best", progress=True, on_block=solved)
+    report = quantize(source, out, effort="best", progress=True, on_block=solved)
     assert measured_blocks(capsys) == [["2", "3"]]
     assert solved == [0, 1, 2, 0, 1, 2]
-    assert weight_bytes(out) == best[1]
+    assert weight_bytes(out) == best[1] and report["trial"] == best[0]["trial"]
 
 
 @pytest.mark.slow
 def test_the_fisher_pass_starts_again_without_stored_gradients(best, source, out, capsys):
-    with ctrl_c_once_written("found-00001.json"):
+    with ctrl_c_once_written("survey/found-00001.json"):
         quantize(source, out, effort="best")
     (out / "saliq-unfinished/survey/streams.json").unlink()
-    quantize(source, out, effort="best", progress=True)
+    report = quantize(source, out, effort="best", progress=True)
     assert measured_blocks(capsys) == [["1", "2", "3"]]
-    assert weight_bytes(out) == best[1]
+    assert weight_bytes(out) == best[1] and report["trial"] == best[0]["trial"]
 
 
 @pytest.mark.slow
 def test_the_fisher_pass_goes_back_from_its_last_stored_gradients(best, source, out, capsys):
-    with ctrl_c_once_written("found-00001.json"):  # Its gradients are not yet vouched for.
+    with ctrl_c_once_written("survey/found-00001.json"):  # Its gradients are not yet vouched for.
         quantize(source, out, effort="best")
-    quantize(source, out, effort="best", progress=True)
+    report = quantize(source, out, effort="best", progress=True)
     assert measured_blocks(capsys) == [["2", "3"]]
-    assert weight_bytes(out) == best[1]
+    assert weight_bytes(out) == best[1] and report["trial"] == best[0]["trial"]
 
 
 @pytest.mark.slow

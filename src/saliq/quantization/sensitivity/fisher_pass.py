@@ -188,7 +188,7 @@ class FisherPass:
                     stored = self._snapshots.read(snapshot, batch.index, forwards=1)
                     gradients[batch.index] = stored[0].to(self._device)
                 batch.close()
-            self._progress.start(count - len(blocks), count)
+            self._progress.start(count - len(blocks), count, "measured")
             for block, tensors in walk.through(blocks[::-1]):
                 self._go_back(block, tensors, gradients)
 

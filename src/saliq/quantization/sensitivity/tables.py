@@ -60,7 +60,7 @@ class TableMoments:
 
 def _typical_rows(run: Run, table: Head) -> Tensor:
     """Those of some of the calibration's tokens, `[width, tokens]`."""
-    tokens = [token for row in gradient_rows(run, run.plan.effort.fisher_rows) for token in row]
+    tokens = [token for row in gradient_rows(run, run.plan.fisher_rows) for token in row]
     name = run.plan.parameter(table.name)
     rows = run.source.read([name])[name][tokens[:: len(tokens) // _SAMPLED_TOKENS + 1]]
     return rows.to(run.device).float().T.contiguous()
