@@ -4,7 +4,6 @@ from benchmarks.result_files import read, table
 
 ROW, BAR, LABEL, PANEL = 26, 150, 190, 410
 ERRORS = {
-    "saliq": "saliq",
     "auto-round, 256 rows": "auto-round 0.16.1, 256 rows",
     "llm-compressor, AWQ": "llm-compressor 0.15.0, AWQ",
     "AutoAWQ": "AutoAWQ",
@@ -25,7 +24,8 @@ def panel(left, title, bars, form):
 
 def chart():
     scores, serving = table("error-135m"), read("serving-8b-h200")
-    errors = {name: scores.cell(label, "WikiText-2") for name, label in ERRORS.items()}
+    errors = {"saliq": table("efforts").cell("saliq", "WikiText-2")}
+    errors |= {name: scores.cell(label, "WikiText-2") for name, label in ERRORS.items()}
     speeds = {
         f"{server}, {clients}": serving["traffic"][key][server.lower()]["tokens/s"]
         for clients, key in TRAFFIC.items()

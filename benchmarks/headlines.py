@@ -15,19 +15,21 @@ HEADLINE_TRAFFIC = {
 
 
 def first_command():
-    times = table("quantize-cpu")
-    minutes = times.cell("saliq", "CPU seconds") / 60
-    link = f"[about {minutes:.0f} minutes]({PAGE}#time-on-a-cpu)"
-    return f"That `quantize` takes {link} on one core (AMD {times.cell('saliq', 'AMD processor')})."
+    times = table("efforts")
+    usual, fast = (
+        times.cell(run, "CPU seconds") / 60 for run in ("saliq", "saliq, `--effort fast`")
+    )
+    return (
+        f"That `quantize` takes [about {usual:.0f} minutes]({PAGE}#error) on one recent core, or "
+        f"{fast:.0f} with `--effort fast`."
+    )
 
 
 def _error():
-    scores = table("error-135m")
-    ours, auto_round, autoawq = (
-        f"{scores.cell(label, 'WikiText-2'):.3f}" for label in ("saliq", "auto-round", "AutoAWQ")
-    )
+    ours, others = table("efforts").cell("saliq", "WikiText-2"), table("error-135m")
+    auto_round, autoawq = (others.cell(tool, "WikiText-2") for tool in ("auto-round", "AutoAWQ"))
     what = f"[Error]({PAGE}#error): KL on SmolLM2-135M-Instruct"
-    return [what, ours, f"{auto_round} auto-round, {autoawq} AutoAWQ"]
+    return [what, f"{ours:.3f}", f"{auto_round:.3f} auto-round, {autoawq:.3f} AutoAWQ"]
 
 
 def _block():
@@ -39,7 +41,11 @@ def _block():
     gpu = blocks.cell("saliq", "GPU")
     if gpu != blocks.cell("AutoAWQ", "GPU"):
         raise ValueError("A headline compares tools on the same GPU.")
-    return [f"[Quantizing]({PAGE}#time-on-a-gpu) an 8B block, {gpu}", ours, f"{theirs}, AutoAWQ"]
+    return [
+        f"[Quantizing]({PAGE}#time-on-a-gpu) an 8B block, {gpu}",
+        f"{ours}, `--effort fast`",
+        f"{theirs}, AutoAWQ",
+    ]
 
 
 def _serving():
