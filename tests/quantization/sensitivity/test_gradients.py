@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from crashes import Stored, ctrl_c_once_written
+from crashes import Stored, ctrl_c_once_written, exhaust_memory
 from runs import ROWS, divergence, quantize, weight_bytes
 from tiny import save_tiny, tiny_model
 
@@ -109,6 +109,12 @@ def test_a_budget_that_cannot_hold_the_fisher_pass_does_without(source, out, mon
     assert "too tight for the pass" in said and "Measuring" not in said
     with pytest.raises(saliq.ResourceError, match="smallest budget"):
         quantize(source, out.with_name("best"), max_memory="64GiB", effort="best")
+
+
+def test_so_does_a_run_whose_memory_runs_out_in_it(source, out, monkeypatch, capsys):
+    monkeypatch.setattr(fisher_pass, "_random_change", exhaust_memory)
+    assert len(quantize(source, out, progress=True)["layers"]) == 21
+    assert "too tight for the pass" in capsys.readouterr().err
 
 
 def test_the_default_resumes_in_the_fisher_pass(source, out, unbroken, capsys):

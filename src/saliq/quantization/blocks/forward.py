@@ -17,6 +17,8 @@ from saliq.quantization.blocks.fp8_cache import CacheMeter
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.paging import Pager
 from saliq.quantization.run import Run
+from saliq.schemes.affine import Affine
+from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.solver.rounded_inputs import rounded_under
 from saliq.source.model import as_float32
@@ -24,6 +26,12 @@ from saliq.source.walk import Walk
 from saliq.vision.features import tower_modules
 
 Rounding = Callable[[Tensor], Tensor]
+
+
+def bias_to_store(bias: Tensor, scheme: Scheme) -> Tensor:
+    """The format wants the scales' type, but a value past its range must survive."""
+    half = bias.to(scheme.dtype if isinstance(scheme, Affine) else torch.float16)
+    return half if half.isfinite().all() else bias
 
 
 @dataclass(frozen=True)
@@ -210,7 +218,9 @@ class BlockForward:
         def quantized(name: str) -> Projection | ExpertsProjection:
             found = self.projection(name, weight_of, self.dtype)
             if isinstance(found, Projection):
-                return replace(found, rounding=solved[name].input_rounding())
+                bias, scheme = found.bias, self.run.plan.scheme_of(self.entry.block.path(name))
+                stored = None if bias is None else bias_to_store(bias, scheme).float()
+                return replace(found, bias=stored, rounding=solved[name].input_rounding())
             return replace(
                 found, solved={stack: solved[f"{name}.{stack}"] for stack in found.stacks}
             )

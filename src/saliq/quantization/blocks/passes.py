@@ -40,12 +40,20 @@ class Worker:
         tokens = Tokens.of(run.calibration, world.size)
         self.footprint = Footprint(run.source, run.plan, tokens, device)
         is_too_tight = not all(world.gather(fitting.can_fit(self.footprint, self._budget.planned)))
-        if is_too_tight and (smaller := self.footprint.in_one_pass()) is not self.footprint:
-            run.plan, self.footprint = run.plan.in_one_pass(), smaller
-            run.progress.note("Memory is too tight for the pass that measures which errors matter.")
+        if is_too_tight:
+            self._drop_fisher_pass()
         own = fitting.fit(self.footprint, self._budget, run.chunking, run.is_resuming)
         # All must cut the rows into the same batches.
         run.chunking = replace(own, batch_tokens=min(world.gather(own.batch_tokens)))
+
+    def _drop_fisher_pass(self) -> bool:
+        """Whether there was one that the run can do without."""
+        run, smaller = self._run, self.footprint.in_one_pass()
+        if smaller is self.footprint:
+            return False
+        run.plan, self.footprint = run.plan.in_one_pass(), smaller
+        run.progress.note("Memory is too tight for the pass that measures which errors matter.")
+        return True
 
     def solve(self) -> Run:
         """Returns the pass to keep. If memory runs out, it goes on from the last finished block."""
@@ -71,8 +79,10 @@ class Worker:
         """Several ranks cannot: the other ranks are somewhere inside the block."""
         run, footprint = self._run, self.footprint
         smaller = run.chunking.shrunk(footprint.tokens.longest_row, footprint.must_wait_in_block)
-        if smaller is None or run.world.size > 1:
+        if run.world.size > 1:
             return False
+        if smaller is None:
+            return self._drop_fisher_pass()
         run.chunking = smaller
         run.progress.note(f"Memory ran out. Going on {smaller.described()}.")
         return True

@@ -12,22 +12,15 @@ from saliq.formats.layout import Layout
 from saliq.formats.registry import AWQ
 from saliq.hf.experts import Experts
 from saliq.hf.skeleton import Block
-from saliq.quantization.blocks.forward import SolvedLinear
+from saliq.quantization.blocks.forward import SolvedLinear, bias_to_store
 from saliq.quantization.blocks.solving import BlockResult
 from saliq.quantization.run import Run
-from saliq.schemes.affine import Affine
 from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.source.model import Source
 
 _STEPS, _ZEROS = "steps", "zeros"
 _CODES_AT_ONCE = 1 << 28
-
-
-def _bias_to_store(bias: Tensor, scheme: Scheme) -> Tensor:
-    """The format wants the scales' type, but a value past its range must survive."""
-    half = bias.to(scheme.dtype if isinstance(scheme, Affine) else torch.float16)
-    return half if half.isfinite().all() else bias
 
 
 def _projections(source: Source, block: Block, stack: str) -> Iterator[tuple[str, slice]]:
@@ -116,7 +109,7 @@ def to_shard(
         changed.add(parameter)
         scheme = plan.scheme_of(block.path(layer))
         if (bias := f"{layer}.bias") in floats:
-            floats[bias] = _bias_to_store(floats[bias], scheme)
+            floats[bias] = bias_to_store(floats[bias], scheme)
             changed.add(bias)
         shard |= _encode(source, block, layer, weight, plan.layout, scheme)
     return shard | result.cache_scales | source.as_stored(block, floats, changed)

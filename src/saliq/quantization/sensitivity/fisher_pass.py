@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from saliq.checkpoint.weight_files import list_tensors
@@ -71,7 +71,7 @@ class _Shelved:
 
     def take(self, device: torch.device) -> Entering:
         leaves = copied(self._rest)
-        for place, states in load_file(self._path).items():
+        for place, states in read_tensors(self._path).items():
             leaves[int(place)] = states.to(device).float()
         self._path.unlink()
         return Entering(self._block, *tree_unflatten(leaves, self._layout))
