@@ -2,15 +2,18 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib import resources
 
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers import ByteLevelBPETokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
 # Embeddings are not quantized, so a small vocabulary only saves disk.
 VOCABULARY = 8192
 SHARD_BYTES = 2 << 30
+END = "<|endoftext|>"
 
 
 def _llama(hidden, intermediate, heads):
@@ -69,6 +72,14 @@ def _shards(tensors):
     yield shard
 
 
+def write_tokenizer(folder):
+    corpus = sorted((resources.files("saliq.calibration") / "corpus").iterdir(), key=str)
+    trained = ByteLevelBPETokenizer()
+    trained.train(list(map(str, corpus)), VOCABULARY, show_progress=False, special_tokens=[END])
+    trained.save(file := str(folder / "tokenizer.json"))
+    transformers.PreTrainedTokenizerFast(tokenizer_file=file, eos_token=END).save_pretrained(folder)
+
+
 def write_model(folder, shape, blocks, device, vocabulary=VOCABULARY):
     family, sizes = SHAPES[shape]
     config = transformers.AutoConfig.for_model(
@@ -78,6 +89,7 @@ def write_model(folder, shape, blocks, device, vocabulary=VOCABULARY):
         model = transformers.AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    write_tokenizer(folder)
     shards = list(_shards(revert_weight_conversion(model, model.state_dict())))
 
     def write(number):
