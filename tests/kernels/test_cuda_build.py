@@ -7,10 +7,12 @@ import re
 import pytest
 import torch
 
+from saliq.core.cuda import compiler
+from saliq.core.errors import VariantError
 from saliq.kernels import layouts
-from saliq.kernels.cuda import compiler, tuning
+from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
-from saliq.kernels.spec import MatmulSpec, VariantError
+from saliq.kernels.spec import MatmulSpec
 
 from .reference import BFLOAT, HALF
 
@@ -44,7 +46,8 @@ def cache(tmp_path, monkeypatch):
 
 def built(spec, chip):
     tiling = tuning.best(spec, chip)
-    return compiler.machine_code(tiling.name, tiling.macros(spec), chip.architecture)
+    source = products.source_of(tiling.name, tiling.macros(spec))
+    return compiler.machine_code(tiling.name, source, chip.architecture)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +90,7 @@ def test_registers_hold_everything(cache, name):
     shapes = itertools.product([1, 16, 32], [6144, 28672])
     specs = [spec_of(rows, outputs, dtype=dtype) for rows, outputs in shapes]
     for tiling, spec in {tuning.best(spec, chip): spec for spec in specs}.items():
-        source = compiler.source_of(tiling.name, tiling.macros(spec))
+        source = products.source_of(tiling.name, tiling.macros(spec))
         _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
         registers = int(re.search(r"Used (\d+) registers", log)[1])

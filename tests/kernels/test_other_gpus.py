@@ -8,9 +8,10 @@ from runs import quantize
 from tiny import save_tiny, tiny_model
 
 from saliq.core import devices
+from saliq.core.errors import VariantError
 from saliq.kernels import choice, layouts
 from saliq.kernels.cuda import products
-from saliq.kernels.spec import MatmulSpec, VariantError
+from saliq.kernels.spec import MatmulSpec
 from saliq.runtime.dtypes import default_dtype
 
 GPU, HALF, BFLOAT = torch.device("cuda:0"), torch.float16, torch.bfloat16

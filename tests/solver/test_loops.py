@@ -8,6 +8,7 @@ import torch
 from saliq.schemes.affine import Affine
 from saliq.schemes.floats import Fp8, Mxfp4, Nvfp4
 from saliq.schemes.ggml import TYPES
+from saliq.schemes.inputs import Fp8Inputs, Int8Inputs, Mxfp4Inputs, Nvfp4Inputs
 from saliq.schemes.integer import Int4ForFp8, IntegerScheme
 from saliq.solver import grid
 from saliq.solver.loops import native, reference
@@ -158,3 +159,27 @@ def test_refit_and_sweep_of_a_stack(fused):
         return [tensor.cpu() for tensor in whole]
 
     torch.testing.assert_close(run(*fused), run(reference, "cpu"))
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        Int8Inputs(),
+        Fp8Inputs(),
+        Fp8Inputs(128),
+        Nvfp4Inputs(),
+        Nvfp4Inputs(16, 32.0),
+        Mxfp4Inputs(),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_inputs_are_rounded_in_triton_as_in_pytorch(scheme, dtype):
+    pytest.importorskip("triton")
+    from saliq.solver.loops import gpu_inputs
+
+    device = "cuda" if GPU else "cpu"
+    inputs = (torch.randn(2, 2, 2176) * torch.randn(2176).exp()).to(device, dtype)
+    inputs[0, 0] = 0
+    scale = (torch.rand(2176) + 0.5).to(device)
+    expected = scheme.rounded(inputs / scale) * scale
+    assert torch.equal(gpu_inputs.rounded_under(scheme, scale, inputs), expected)

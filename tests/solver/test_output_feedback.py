@@ -1,10 +1,12 @@
+import itertools
+
 import pytest
 import torch
 
 from saliq.quantization.plan.widths import Claim, allocate
 from saliq.recipe.efforts import BEST
 from saliq.schemes.integer import IntegerScheme
-from saliq.solver import output_feedback
+from saliq.solver import cholesky, output_feedback
 from saliq.solver.output_feedback import Bands
 from saliq.solver.solve import solve
 from saliq.solver.statistics import Accumulator
@@ -16,6 +18,10 @@ def gradient_halves(shared):
     directions = torch.randn(1 if shared else 2, 2, 4, 32)
     gradients = torch.randn(2, 2, 300, 4) @ directions + 0.3 * torch.randn(2, 2, 300, 32)
     return gradients.mT @ gradients
+
+
+def confirmed(halves, turns, is_tuned=False):
+    return output_feedback.confirmed([halves], turns, is_tuned)[0]
 
 
 def solved(all_bands, at_once=None):
@@ -36,7 +42,7 @@ def solved(all_bands, at_once=None):
 
 
 def test_turns_move_the_error_to_where_it_is_not_felt():
-    moments = output_feedback.confirmed(gradient_halves(shared=True), 16)
+    moments = confirmed(gradient_halves(shared=True), 16)
     plain, guided = solved([]), solved([Bands(8, moments)])
 
     def felt(miss):
@@ -50,10 +56,10 @@ def test_turns_move_the_error_to_where_it_is_not_felt():
 
 
 def test_moments_that_held_out_tokens_do_not_confirm_are_dropped():
-    assert output_feedback.confirmed(gradient_halves(shared=False), 16) is None
-    assert output_feedback.confirmed(torch.zeros(2, 1, 8, 8), 16) is None
+    assert confirmed(gradient_halves(shared=False), 16) is None
+    assert confirmed(torch.zeros(2, 1, 8, 8), 16) is None
     mixed = torch.stack([gradient_halves(True)[:, 0], gradient_halves(False)[:, 1]], 1)
-    assert [int(band.count_nonzero()) for band in output_feedback.confirmed(mixed, 16)] == [
+    assert [int(band.count_nonzero()) for band in confirmed(mixed, 16)] == [
         32 * 32,
         32,
     ]
@@ -71,10 +77,27 @@ def test_a_wide_band_is_judged_by_probes_as_by_all_its_errors(monkeypatch, is_sh
     assert (exact < 0.9 * held_out[0].trace()) == is_shared
 
 
+def test_linears_that_are_tried_together_get_what_they_would_alone():
+    linears = [gradient_halves(True), gradient_halves(False), gradient_halves(True)[:, 1:] ** 3]
+    alone = [confirmed(halves, 6, is_tuned=True) for halves in linears]
+    assert [moments is None for moments in alone] == [False, True, False]
+    torch.testing.assert_close(output_feedback.confirmed(linears, 6, is_tuned=True), alone)
+
+
+@pytest.mark.parametrize("edges", [(0, 5, 11, 16), (0, 0, 1, 1, 16), (0, 16)])
+def test_a_block_factor_leaves_only_its_blocks(edges):
+    inputs = torch.randn(2, 40, 16)
+    moments, panels = inputs.mT @ inputs, [slice(*pair) for pair in itertools.pairwise(edges)]
+    found = cholesky.block_factor(lambda _: moments.clone(), panels)
+    within = torch.block_diag(*(torch.ones(2 * [p.stop - p.start]) for p in panels)).bool()
+    inverse = (found.tril().masked_fill(within, 0) + torch.eye(16)).inverse()
+    assert (inverse.mT @ moments @ inverse).masked_fill(within, 0).abs().max() < 1e-4
+
+
 def test_damping_follows_how_well_the_halves_agree():
     alike, unlike = gradient_halves(shared=True), gradient_halves(shared=False)
     halves = torch.stack([alike[:, 0], alike[:, 1] + 3 * unlike[:, 1]], 1)
-    tuned, usual = (output_feedback.confirmed(halves, 16, is_tuned) for is_tuned in (True, False))
+    tuned, usual = (confirmed(halves, 16, is_tuned) for is_tuned in (True, False))
     clear, noisy = tuned[:, 0, 0] / usual[:, 0, 0]
     assert clear < 1 < noisy
     assert torch.equal(tuned.triu(1), usual.triu(1))

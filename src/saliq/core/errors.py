@@ -29,6 +29,10 @@ class TeamError(SaliqError):
     """Another process of the same job has stopped, or cannot be reached."""
 
 
+class VariantError(RuntimeError):
+    """One variant of a kernel cannot be built, which says nothing of the others."""
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's exception, to quote in one of ours."""
     text = str(error)

@@ -8,14 +8,14 @@ from functools import partial
 import torch
 
 from saliq.core.devices import warn_of_slow_bfloat16
-from saliq.core.errors import first_line
+from saliq.core.errors import VariantError, first_line
 from saliq.kernels import bit_widths, dequant_matmul
 from saliq.kernels.cpu import amx
 from saliq.kernels.cpu import matmul as cpu_matmul
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Tiling
 from saliq.kernels.layouts import CHUNK, INTERLEAVED, PANEL, RECORD_STEPS
-from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec, VariantError
+from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec
 from saliq.kernels.weight import prepare
 from saliq.schemes.weight import QuantizedWeight
 

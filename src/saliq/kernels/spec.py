@@ -35,10 +35,6 @@ def is_exact() -> bool:
     return _exact.get()
 
 
-class VariantError(RuntimeError):
-    """One variant of a kernel cannot be built, which says nothing of the others."""
-
-
 class Kernel(NamedTuple):
     name: str
     multiply: Multiply

@@ -43,11 +43,18 @@ class InputScheme(ABC):
         """For a layer whose inputs must not be clipped below `reach`."""
         return self
 
+    def group_width(self, channels: int) -> int:
+        return channels if self.group_size == PER_TOKEN else self.group_size
+
+    def divisors(self, peaks: Tensor) -> Tensor:
+        """The steps, none of which is zero."""
+        return self.steps(peaks).clamp_(min=_TINY)
+
     def rounded(self, inputs: Tensor) -> Tensor:
         """`[..., in]`, in float32."""
-        width = inputs.shape[-1] if self.group_size == PER_TOKEN else self.group_size
+        width = self.group_width(inputs.shape[-1])
         groups = inputs.float().unflatten(-1, (inputs.shape[-1] // width, width))
-        steps = self.steps(groups.abs().amax(-1, keepdim=True)).clamp_(min=_TINY)
+        steps = self.divisors(groups.abs().amax(-1, keepdim=True))
         if self.elements:
             levels = self.elements.rounded(groups / steps)
         else:

@@ -4,7 +4,8 @@ Nearly all the work is then plain matrix products, which run twice as fast as LA
 a CPU, and on a GPU's matrix units.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,6 +21,11 @@ def _panels(matrix: Tensor) -> list[slice]:
     return [slice(start, start + width) for start in range(0, matrix.shape[-1], width)]
 
 
+def _inverse(lower: Tensor) -> Tensor:
+    identity = torch.eye(lower.shape[-1], device=lower.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False)
+
+
 def _factor_in_place(matrix: Tensor) -> bool:
     failures = []
     for panel in _panels(matrix):
@@ -28,11 +34,36 @@ def _factor_in_place(matrix: Tensor) -> bool:
         add_product(rest[..., panel], rest[..., done], matrix[..., panel, done].mT, -1)
         corner, failure = torch.linalg.cholesky_ex(matrix[..., panel, panel])
         matrix[..., panel, panel] = corner
-        matrix[..., below, panel] = torch.linalg.solve_triangular(
-            corner.mT, matrix[..., below, panel], upper=True, left=False
-        )
+        under = matrix[..., below, panel]
+        if not matrix.is_cuda:
+            under.copy_(torch.linalg.solve_triangular(corner.mT, under, upper=True, left=False))
+        elif under.numel():
+            under.copy_(under @ _inverse(corner).mT)
         failures.append(failure)
     return not torch.stack(failures).any()
+
+
+def _eliminate_in_place(panels: Sequence[slice], matrices: Tensor) -> bool:
+    """Above the diagonal wait the rows of later panels, as they were before their division."""
+    failures = []
+    for panel in reversed(panels):
+        later, rows = slice(panel.stop, None), matrices[:, panel, : panel.stop]
+        add_product(rows, matrices[:, panel, later], matrices[:, later, : panel.stop], -1)
+        corner, failure = torch.linalg.cholesky_ex(rows[..., panel])
+        failures.append(failure)
+        if panel.start:
+            earlier, inverse = rows[..., : panel.start], _inverse(corner)
+            matrices[:, : panel.start, panel] = earlier.mT
+            earlier.copy_(inverse.mT @ inverse @ earlier)
+    return not torch.stack(failures).any()
+
+
+def _first_definite(make: Callable[[float], Tensor], in_place: Callable[[Tensor], bool]) -> Tensor:
+    for attempt in range(_ATTEMPTS):
+        if in_place(matrix := make(1.25**attempt)):
+            return matrix
+        del matrix
+    raise ModelError("A layer's inputs are too large or too uneven to solve for in float32.")
 
 
 def factor(make: Callable[[float], Tensor]) -> Tensor:
@@ -40,22 +71,30 @@ def factor(make: Callable[[float], Tensor]) -> Tensor:
 
     Should rounding have left that indefinite, `make` is asked for a diagonal so many times larger.
     """
-    for attempt in range(_ATTEMPTS):
-        if _factor_in_place(matrix := make(1.25**attempt)):
-            return matrix
-        del matrix
-    raise ModelError("A layer's inputs are too large or too uneven to solve for in float32.")
+    return _first_definite(make, _factor_in_place)
+
+
+def block_factor(make: Callable[[float], Tensor], panels: Sequence[slice]) -> Tensor:
+    """`L` of a stack `Lᵀ D L`, where `D` has a block for each of `panels`. `make` is as above.
+
+    Only entries to the left of those blocks are meant: `L` has identities in their place.
+    """
+    filled = [panel for panel in panels if panel.start < panel.stop]
+    return _first_definite(make, functools.partial(_eliminate_in_place, filled))
 
 
 def solve_in_place(lower: Tensor, values: Tensor) -> Tensor:
     """Replace `values` by `(L Lᵀ)⁻¹ values`."""
-    solve = torch.linalg.solve_triangular
-    for panel in _panels(lower):
+    solve, panels = torch.linalg.solve_triangular, _panels(lower)
+    corners = [lower[..., panel, panel] for panel in panels]
+    if lower.is_cuda:  # It multiplies many times as fast as it substitutes.
+        corners = [_inverse(corner) for corner in corners]
+    for panel, corner in zip(panels, corners, strict=True):
         done, part = slice(panel.start), values[..., panel, :]
         add_product(part, lower[..., panel, done], values[..., done, :], -1)
-        part.copy_(solve(lower[..., panel, panel], part, upper=False))
-    for panel in reversed(_panels(lower)):
+        part.copy_(corner @ part if lower.is_cuda else solve(corner, part, upper=False))
+    for panel, corner in zip(panels[::-1], corners[::-1], strict=True):
         done, part = slice(panel.stop, None), values[..., panel, :]
         add_product(part, lower[..., done, panel].mT, values[..., done, :], -1)
-        part.copy_(solve(lower[..., panel, panel].mT, part, upper=True))
+        part.copy_(corner.mT @ part if lower.is_cuda else solve(corner.mT, part, upper=True))
     return values

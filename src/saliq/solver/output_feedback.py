@@ -60,34 +60,33 @@ def band_width(outputs: int, widest: int) -> int:
     return max(widths, key=lambda width: (width == outputs or width % _HEAD_UNIT == 0, width))
 
 
-def _feedback(moments: Tensor, turns: int) -> tuple[Tensor, Tensor]:
-    """The order of each band's outputs, and how much of each earlier turn's error they take up."""
-    diagonal = stacks.diagonal(moments)
-    rising = diagonal.argsort(stable=True)
-    damped = ((1 + _DAMPING) * diagonal + _MEAN_DAMPING * stacks.mean_or_one(diagonal)).gather(
-        -1, rising
-    )
+def _loudest_first(moments: Tensor) -> Tensor:
+    return stacks.diagonal(moments).argsort(stable=True).flip(-1)
+
+
+def _coupling(moments: Tensor, order: Tensor, turns: int, dampings: Sequence[float]) -> Tensor:
+    """What an output takes up of earlier turns' errors, `[dampings, bands, width, width]`."""
+    diagonal = stacks.diagonal(moments).gather(-1, order)
+    diagonal = (1 + _DAMPING) * diagonal + _MEAN_DAMPING * stacks.mean_or_one(diagonal)
+    damped = torch.stack([_boost(damping) * diagonal for damping in dampings])
 
     def reordered(boost: float) -> Tensor:
-        matrix = stacks.take_rows_and_columns(moments, rising)
-        stacks.diagonal(matrix).copy_(damped * boost)
-        return matrix
+        matrices = stacks.take_rows_and_columns(moments, order)
+        matrices = matrices.expand(len(dampings), -1, -1, -1).contiguous()
+        stacks.diagonal(matrices).copy_(damped * boost)
+        return matrices.flatten(0, 1)
 
-    lower = cholesky.factor(reordered).flip(-2, -1).mT.tril()
-    for turn in _turns(moments.shape[-1], turns):
-        rows = lower[:, turn, : turn.stop]
-        rows.copy_(torch.linalg.solve_triangular(rows[..., turn], rows, upper=False))
-    return rising.flip(-1), lower
+    lower = cholesky.block_factor(reordered, _turns(moments.shape[-1], turns))
+    return lower.unflatten(0, (len(dampings), -1))
 
 
 def _turns(width: int, turns: int) -> list[slice]:
     return [slice(width * turn // turns, width * (turn + 1) // turns) for turn in range(turns)]
 
 
-def _redamped(moments: Tensor, damping: float | Tensor) -> Tensor:
-    """In place, such that `_feedback` damps them by `damping`."""
-    stacks.diagonal(moments).mul_((1 + damping) / (1 + _DAMPING))
-    return moments
+def _boost(damping: float) -> float:
+    """The factor on a diagonal under which the usual damping amounts to this one."""
+    return (1 + damping) / (1 + _DAMPING)
 
 
 def _probes(width: int, device: torch.device) -> Tensor:
@@ -98,12 +97,19 @@ def _probes(width: int, device: torch.device) -> Tensor:
     return (2 * bits - 1).to(device) / _PROBES**0.5
 
 
-def _held_out_costs(learned: Tensor, held_out: Tensor, turns: int) -> Tensor:
-    order, coupling = _feedback(learned, turns)
+def _held_out_costs(
+    learned: Tensor, held_out: Tensor, turns: int, dampings: Sequence[float] = (_DAMPING,)
+) -> Tensor:
+    """`[dampings, bands]`"""
+    order = _loudest_first(learned)
+    coupling = _coupling(learned, order, turns, dampings)
+    probes = _probes(width := order.shape[-1], order.device)
+    errors = probes.repeat(*coupling.shape[:2], 1, 1)
+    for turn in _turns(width, turns):
+        errors[..., turn, :] -= coupling[..., turn, : turn.start] @ errors[..., : turn.start, :]
+    del coupling
     held_out = stacks.take_rows_and_columns(held_out, order)
-    probes = _probes(order.shape[-1], order.device)
-    errors = torch.linalg.solve_triangular(coupling, probes, upper=False)
-    costs = (held_out @ errors).mul_(errors).sum((-2, -1))
+    costs = torch.stack([(held_out @ own).mul_(own).sum((-2, -1)) for own in errors])
     if probes.shape[0] == probes.shape[1]:
         return costs
     # The same probes without feedback share most of the sampling error.
@@ -111,23 +117,24 @@ def _held_out_costs(learned: Tensor, held_out: Tensor, turns: int) -> Tensor:
     return costs * stacks.diagonal(held_out).sum(-1) / plain.clamp_(min=1e-30)
 
 
-def confirmed(halves: Tensor, turns: int, is_tuned: bool = False) -> Tensor | None:
+def confirmed(linears: list[Tensor], turns: int, is_tuned: bool = False) -> list[Tensor | None]:
     """The moments of the bands in which feedback learned on one half of the tokens helps the other.
 
-    `halves` is `[2, bands, width, width]`. The other bands keep only their diagonals. If
-    `is_tuned`, each band's diagonal is set for the damping that helps most.
+    `linears` have `[2, bands, width, width]` of one width, and are used up. The other bands keep
+    only their diagonals. If `is_tuned`, each diagonal is set for the damping that helps most.
     """
+    counts, halves = [own.shape[1] for own in linears], torch.cat(linears, 1)
+    linears.clear()
     sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
-    learned, held_out = halves = (halves / sizes).nan_to_num_(0, 0, 0)
+    learned, held_out = halves.div_(sizes).nan_to_num_(0, 0, 0)
     dampings = _TRIED_DAMPINGS if is_tuned else (_DAMPING,)
-    tried = [_held_out_costs(_redamped(learned.clone(), d), held_out, turns) for d in dampings]
-    costs, choices = torch.stack(tried).min(0)
+    costs, choices = _held_out_costs(learned, held_out, turns, dampings).min(0)
     helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
-    if not helps.any():
-        return None
-    moments = _redamped(halves.mean(0), halves.new_tensor(dampings)[choices, None])
-    identity = torch.eye(moments.shape[-1], device=moments.device)
-    return moments.mul_(identity.maximum(helps[:, None, None]))
+    moments = halves.mean(0)
+    diagonal = stacks.diagonal(moments) * halves.new_tensor([*map(_boost, dampings)])[choices, None]
+    stacks.diagonal(moments.mul_(helps[:, None, None])).copy_(diagonal)
+    found = zip(moments.split(counts), helps.cpu().split(counts), strict=True)
+    return [own if is_helped.any() else None for own, is_helped in found]
 
 
 def _sets(all_bands: Sequence[Bands], most_outputs: int) -> Iterator[list[Bands]]:
@@ -145,9 +152,20 @@ def _sets(all_bands: Sequence[Bands], most_outputs: int) -> Iterator[list[Bands]
         yield chosen
 
 
+def _joined(all_bands: Sequence[Bands]) -> Iterator[Bands]:
+    """Neighbours of one width as one, which a GPU factors in the time of either."""
+    run: list[Bands] = []
+    for bands, following in zip(all_bands, [*all_bands[1:], None], strict=True):
+        run.append(bands)
+        if following is None or (following.start, following.width) != (bands.stop, bands.width):
+            yield Bands(run[0].start, torch.cat([b.moments for b in run])) if run[1:] else bands
+            run = []
+
+
 class _Schedule:
     def __init__(self, bands: Bands, aim: Tensor, turns: int) -> None:
-        order, self._coupling = _feedback(bands.moments, turns)
+        order = _loudest_first(bands.moments)
+        (self._coupling,) = _coupling(bands.moments, order, turns, [_DAMPING])
         starts = torch.arange(bands.start, bands.stop, bands.width, device=order.device)
         self._outputs = order + starts[:, None]
         self._turns = _turns(bands.width, turns)
@@ -170,7 +188,7 @@ def _rounded_turns(
     aim: Tensor, scale: Tensor, all_bands: Sequence[Bands], turns: int, rounded: Rounding
 ) -> Iterator[tuple[Tensor, QuantizedWeight]]:
     """Each turn's outputs, and their rounded weight."""
-    schedules = [_Schedule(bands, aim, turns) for bands in all_bands]
+    schedules = [_Schedule(bands, aim, turns) for bands in _joined(all_bands)]
     most = sum(len(bands.moments) * -(-bands.width // turns) for bands in all_bands)
     with repeated(rounded, aim, most) as rounded_again:
         for turn in range(turns):

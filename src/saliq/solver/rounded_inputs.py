@@ -6,6 +6,7 @@ from torch import Tensor
 from saliq.core.world import World
 from saliq.schemes.base import Scheme
 from saliq.schemes.inputs import InputScheme
+from saliq.solver.loops import loops_for, reference
 
 # Room for louder text than the calibration's: above its peak, and above its typical input.
 _OVER_PEAK, _OVER_TYPICAL = 1.25, 1024.0
@@ -13,6 +14,11 @@ _OVER_PEAK, _OVER_TYPICAL = 1.25, 1024.0
 
 def rounded_under(scheme: InputScheme, scale: Tensor, inputs: Tensor) -> Tensor:
     """Multiplied by `scale` again, so that they stand for the `inputs` as they were."""
+    is_fusable = inputs.is_cuda and scale.ndim == 1 and inputs.numel()
+    if is_fusable and loops_for(inputs.device) is not reference:
+        from saliq.solver.loops import gpu_inputs
+
+        return gpu_inputs.rounded_under(scheme, scale, inputs)
     return scheme.rounded(inputs / scale).mul_(scale)
 
 
@@ -22,11 +28,13 @@ def costs(sample: Tensor, norms: Tensor, candidates: Tensor, scheme: Scheme) -> 
     `norms` are the squared sizes of each input's weights. Errors are taken to be independent.
     """
     assert scheme.inputs is not None
+    # A GPU waits for launches. So many at once take no more room than the moments do.
+    at_once = max(1, sample.shape[-1] // (4 * sample.shape[-2])) if sample.is_cuda else 1
     found = []
-    for scale in candidates[..., None, :]:
-        misses = rounded_under(scheme.inputs, scale, sample).sub_(sample)
+    for scales in candidates[..., None, :].split(at_once):
+        misses = rounded_under(scheme.inputs, scales, sample).sub_(sample)
         found.append((misses.square_().mean(-2) * norms).sum(-1))
-    return torch.stack(found)
+    return torch.cat(found)
 
 
 class InputRounder:
@@ -40,13 +48,16 @@ class InputRounder:
         return self.under(self._scale, inputs)
 
     def under(self, scale: Tensor | None, inputs: Tensor) -> Tensor:
-        scaled = inputs if scale is None else inputs / scale
-        if self._scheme.has_global_scale and scaled.numel():
-            sizes = scaled.abs()
-            reach = torch.maximum(_OVER_PEAK * sizes.max(), _OVER_TYPICAL * sizes.mean())
+        """`inputs` are `[tokens, in]`."""
+        if scale is None:
+            scale = inputs.new_ones(inputs.shape[-1], dtype=torch.float32)
+        if self._scheme.has_global_scale and len(inputs):
+            sizes = inputs.abs()
+            peak, typical = (sizes.amax(0) / scale).max(), (sizes.mean(0) / scale).mean()
+            del sizes
+            reach = torch.maximum(_OVER_PEAK * peak, _OVER_TYPICAL * typical)
             self._reach = reach if self._reach is None else reach.maximum(self._reach)
-        rounded = self._scheme.rounded(scaled)
-        return rounded if scale is None else rounded.mul_(scale)
+        return rounded_under(self._scheme, scale, inputs)
 
     def calibrated(self, world: World) -> InputScheme:
         """For the inputs that all ranks have seen."""

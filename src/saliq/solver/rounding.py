@@ -95,6 +95,9 @@ def _refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: 
     """
     loops = loops_for(errors.device, scheme.has_fused_loops)
     width = scheme.group_width(errors.shape[-2])
+    if width in loops.REFINED_WIDTHS:
+        loops.refine(moments, errors, codes, grid, scheme)
+        return
     blocks = _group_blocks(moments, width).contiguous()
     diagonals = stacks.diagonal(blocks).contiguous()
     levels = scheme.levels(codes.unflatten(-2, (-1, width)), grid.zeros[..., None, :])

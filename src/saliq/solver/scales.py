@@ -18,6 +18,7 @@ from saliq.solver.statistics import Statistics
 _WIDEST = 64.0
 # Enough outputs to rank the paper's candidates; each costs a product with the moments.
 _RANKING_OUTPUTS = 256
+_NARROW_OUTPUTS = 2048
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,15 @@ def _weight_costs(weight: Tensor, pivots: Tensor, scheme: Scheme, candidates: Te
     """Squared extents times what their misses cost."""
     # With narrow groups, the extremes of all the candidates would be several times the weight.
     is_narrow = not scheme.is_plain and scheme.group_width(weight.shape[-2]) < 64
+    outputs = weight.shape[-1]
+    if is_narrow:  # Each output then has so many groups that a sample of outputs ranks alike.
+        weight = weight[..., spread(outputs, _NARROW_OUTPUTS)].contiguous()
     costs = []
     for some in candidates.split(2 if is_narrow else 18):
         ranges = scheme.extent(*grid.group_extremes(weight, scheme, some))
         prices = (pivots / some.square()).unflatten(-1, (ranges.shape[-2], -1)).sum(-1)
         costs.append((ranges.square_().sum(-1) * prices).sum(-1))
-    return torch.cat(costs)
+    return torch.cat(costs) * (outputs / weight.shape[-1])
 
 
 def _squared_norms(weight: Tensor, world: World) -> Tensor:

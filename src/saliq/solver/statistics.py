@@ -108,7 +108,7 @@ class Accumulator:
         `stream_drift` `[tokens, out]` is a further lack for outputs that join the stream.
         """
         self._tokens += len(inputs)
-        self._magnitudes += inputs.abs().sum(0)
+        self._magnitudes += inputs.norm(1, dim=0) if inputs.is_cuda else inputs.abs().sum(0)
         if self._sample is not None and len(inputs):
             stride = len(inputs) // _SAMPLE_OF_A_BATCH | 1
             self._sample.append(inputs[stride // 2 :: stride].to(torch.float32, copy=True))
@@ -117,7 +117,7 @@ class Accumulator:
             add_product(self._moments[start:stop, :stop], cast[:, start:stop].T, cast[:, :stop])
         if self._drift is None or original is None:
             return
-        lack = (original - inputs).to(self._dtype)
+        lack = torch.sub(original, inputs, out=torch.empty_like(inputs, dtype=self._dtype))
         if not self._of_inputs:
             lack = product(lack, self._weight)
             if stream_drift is not None:

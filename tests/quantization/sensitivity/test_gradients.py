@@ -101,7 +101,9 @@ def test_only_a_dense_model_is_measured_by_default(tmp_path, out, capsys, family
 
 
 def test_a_budget_that_cannot_hold_the_fisher_pass_does_without(source, out, monkeypatch, capsys):
-    needs = property(lambda footprint: footprint._fisher_tokens << 40)
+    def needs(footprint, _chunking):
+        return footprint._fisher_tokens << 40
+
     monkeypatch.setattr(GradientFootprint, "fisher_pass_bytes", needs)
     assert inspect(source, Recipe(), False, max_memory="64GiB")["memory_bytes"] < 64 << 30
     quantize(source, out, max_memory="64GiB", progress=True)

@@ -2,14 +2,16 @@
 
 import functools
 import struct
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from saliq.kernels.cuda import compiler, driver
+from saliq.core.cuda import compiler, driver
+from saliq.core.errors import VariantError
 from saliq.kernels.cuda.tilings import Chip, Tiling, Wgmma
-from saliq.kernels.spec import MatmulSpec, Multiply, VariantError
+from saliq.kernels.spec import MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight
 
 # `Arguments` and `BiasType` in common.cuh.
@@ -25,10 +27,15 @@ def chip_of(device: torch.device) -> Chip:
     return Chip((found.major, found.minor), found.multi_processor_count, shared_bytes)
 
 
+def source_of(name: str, macros: dict[str, int | str]) -> str:
+    folder = Path(__file__).parent
+    return compiler.with_macros(macros, folder / "common.cuh", folder / f"{name}.cu")
+
+
 @functools.cache
 def _function(name: str, device: torch.device, *macros: tuple[str, int | str]) -> driver.Function:
     chip = chip_of(device)
-    code = compiler.machine_code(name, dict(macros), chip.architecture)
+    code = compiler.machine_code(name, source_of(name, dict(macros)), chip.architecture)
     return driver.Function(code, f"saliq_{name}", device.index, chip.shared_bytes)
 
 

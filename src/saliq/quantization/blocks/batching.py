@@ -23,7 +23,7 @@ Rows = Sequence[Sequence[int]]
 
 # Attention scores grow with tokens times row length; longer rows go in smaller batches.
 _USUAL_ROW_LENGTH = 512
-# Gradients are taken one row at a time, of at most so many tokens.
+# Gradients are taken of rows of at most so many tokens.
 GRADIENT_ROW_LENGTH = 512
 BLOCK_GRADIENT_ROWS = 4
 # The most outputs whose gradients are related to each other: within a block, and through the model.
@@ -78,14 +78,30 @@ def gradient_rows(run: Run, count: int) -> Rows:
     return [*plain, *(row[:GRADIENT_ROW_LENGTH] for row in shown)][:count]
 
 
-def gradient_batches(run: Run, count: int) -> list[Batch]:
-    """This rank's share of the `gradient_rows`, in the original's stream alone."""
-    model, rows = run.source.model, gradient_rows(run, count)
+def _alike(rows: Rows, tokens: int) -> Iterator[list[int]]:
+    """The indices of rows that can go together: equally long, and in one half of the moments."""
+    kinds: dict[tuple[int, int], list[int]] = {}
+    for index, row in enumerate(rows):
+        goes_alone = isinstance(row, SpokenRow)
+        kinds.setdefault((index if goes_alone else -len(row), index % 2), []).append(index)
+    for indices in kinds.values():
+        at_once = max(1, tokens // len(rows[indices[0]]))
+        yield from (indices[start : start + at_once] for start in range(0, len(indices), at_once))
+
+
+def gradient_parts(run: Run, count: int, tokens: int) -> list[list[int]]:
+    """The `gradient_rows`, by their indices, in batches of so many `tokens` or of one row."""
+    return sorted(_alike(gradient_rows(run, count), tokens))
+
+
+def gradient_batches(run: Run, parts: Sequence[Sequence[int]]) -> list[Batch]:
+    """This rank's share, in the original's stream alone. Each has its first row's index."""
+    model, rows = run.source.model, gradient_rows(run, sum(map(len, parts)))
     world, batches = run.world, []
     # From the last rank down, as the first ones tend to have more of the other batches.
-    for index in range(world.size - 1 - world.rank, len(rows), world.size):
-        batches.append(_text_batch(model, [rows[index]], None, False, run.device))
-        batches[-1].index = batches[-1].gradient_row = index
+    for part in parts[world.size - 1 - world.rank :: world.size]:
+        batches.append(_text_batch(model, [rows[i] for i in part], None, False, run.device))
+        batches[-1].index = batches[-1].gradient_row = part[0]
     return batches
 
 
@@ -112,7 +128,8 @@ def make_batches(run: Run) -> list[Batch]:
             batches.append(_text_batch(model, part, kind, both, run.device))
         batches[-1].index = index
     if effort.block_gradients:
-        for batch in gradient_batches(run, min(BLOCK_GRADIENT_ROWS, len(calibration.rows) // 2)):
+        count = min(BLOCK_GRADIENT_ROWS, len(calibration.rows) // 2)
+        for batch in gradient_batches(run, gradient_parts(run, count, tokens=1)):
             batch.index += len(parts)
             batches.append(batch)
     return batches

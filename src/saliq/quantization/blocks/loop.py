@@ -84,16 +84,19 @@ class BlockLoop:
         return self._pager.writing(batch, batch.positions * self._hidden)
 
     def _read(self, block: Block) -> dict[str, Tensor]:
-        source, upload = self._source, self._transfers.uploaded
+        source = self._source
         if source.checkpoint.remote:
             scan.check_block(source, block, [*map(self._plan.parameter, self._plan.packed)])
-        if self._run.chunking.overlaps_io:
-            tensors = upload(source.read_block(block))
-        else:
-            names = source.block_names(block)
-            tensors = {name: upload(source.read([path])[path]) for name, path in names.items()}
+        tensors = self._transfers.block(source, block)
         self._run.watch.check()
         return tensors
+
+    def _read_moments(self, block: Block) -> Tensors:
+        """The Fisher pass's. Where memory is tight, they stay on the host until they are used."""
+        if not self._plan.effort.model_gradients:
+            return {}
+        moments = self._fisher_pass.moments(block)
+        return self._transfers.uploaded(moments) if self._run.chunking.overlaps_io else moments
 
     def _leave(self, block: Block, batch: Batch) -> None:
         if block is not self._source.blocks[-1]:
@@ -182,8 +185,12 @@ class BlockLoop:
         catch_up = CatchUp(worked, replay=worked / 4)
         self._progress.start(len(records), len(self._source.blocks))
         started = time.perf_counter()
-        for block, tensors in walk.through(blocks, self._transfers.prefetched(self._read, blocks)):
-            records.append(self._quantize(block, tensors, catch_up, started))
+
+        def read(block: Block) -> dict[str, Tensors]:
+            return {"tensors": self._read(block), "moments": self._read_moments(block)}
+
+        for block, content in walk.through(blocks, self._transfers.prefetched(read, blocks)):
+            records.append(self._quantize(block, catch_up, started, **content))
             started += records[-1]["seconds"]
             self._let_go(block)
             started += self._tell_caller(block)
@@ -205,30 +212,30 @@ class BlockLoop:
         is_due = catch_up.snapshot_is_due(4 * tokens * self._hidden * self._world.size)
         return self._world.broadcast(is_due and self._plan.structure.is_chain)
 
-    def _output_moments(self, forward: BlockForward) -> output_moments.OutputMoments:
+    def _output_moments(
+        self, forward: BlockForward, found: Tensors
+    ) -> output_moments.OutputMoments:
         if self._plan.effort.model_gradients:
-            return output_moments.OutputMoments(
-                output_moments.attended_linears(forward),
-                self._fisher_pass.moments(forward.entry.block),
-            )
+            return output_moments.OutputMoments(output_moments.attended_linears(forward), found)
         if self._plan.effort.block_gradients:
             return output_moments.measure(forward, self._plan.effort)
         return output_moments.OutputMoments()
 
     def _quantize(
-        self, block: Block, tensors: dict[str, Tensor], catch_up: CatchUp, started: float
+        self, block: Block, catch_up: CatchUp, started: float, tensors: Tensors, moments: Tensors
     ) -> dict[str, Any]:
         forward = BlockForward(self._run, block, tensors, self._batches, self._pager)
         with forward.staged():
             on_experts = functools.partial(self._progress.experts_done, block.index + 1)
-            result = quantize_block(forward, self._plan, self._output_moments(forward), on_experts)
+            guidance = self._output_moments(forward, moments)
+            result = quantize_block(forward, self._plan, guidance, on_experts)
             solved = time.perf_counter()
             catch_up.replay += solved - started - result.solving_seconds
             with_snapshot = self._snapshot_is_due(catch_up)
             peak = self._finish(forward, with_snapshot)
         if meter := forward.cache_meter:
             result.cache_scales = meter.scales(self._source, result.scales, self._world)
-        del forward
+        del forward, guidance
         finished = time.perf_counter()
         catch_up.replay = 0.0 if with_snapshot else catch_up.replay + finished - solved
         catch_up.worked += finished - started
@@ -243,7 +250,7 @@ class BlockLoop:
     def _commit(
         self,
         block: Block,
-        tensors: dict[str, Tensor],
+        tensors: Tensors,
         result: BlockResult,
         peak: float,
         started: float,

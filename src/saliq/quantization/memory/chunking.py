@@ -10,6 +10,8 @@ from saliq.hf.experts import Experts
 LEAST_SOLVER_BYTES = 8 << 20
 # Float32 copies of the outputs being rounded that are alive at once.
 ROUNDING_COPIES = 5
+# The same of bands of gradients' moments, while they are tried on held-out tokens.
+TRYING_COPIES = 8
 _OUTPUT_UNIT = 64
 _MOST_EXPERTS = 128
 
@@ -58,6 +60,11 @@ class Chunking:
     def outputs_at_once(self, inputs: int, outputs: int) -> int:
         chunks = -(-4 * ROUNDING_COPIES * inputs * outputs // self.solver_bytes)
         return min(outputs, -(-outputs // (chunks * _OUTPUT_UNIT)) * _OUTPUT_UNIT)
+
+    @property
+    def gradient_tokens(self) -> int:
+        """Of a batch that goes backwards, and so keeps more of each token."""
+        return self.batch_tokens // 2
 
     def experts_at_once(self, layout: Experts) -> int:
         return min(max(1, self.solver_bytes // expert_bytes(layout)), layout.count, _MOST_EXPERTS)

@@ -181,13 +181,16 @@ class Footprint:
 
     def _block_peaks(self, block: BlockShape, chunking: Chunking) -> Iterator[int]:
         operand = self._operand.itemsize
-        held = block.stored_bytes * (2 if chunking.overlaps_io else 1)
+        held = block.stored_bytes
+        if chunking.overlaps_io:
+            held = 2 * (held + self.gradients.stored_bands_bytes(block))
         drift = 4 * self.tokens.calibration * self._hidden if self._is_paired else 0
         # One small batch always waits in the block.
         tokens_in_block = (
             self._forward_tokens if chunking.waits_in_block else 2 * self.tokens.longest_row
         )
-        yield held + 8 * tokens_in_block * self._hidden + self.gradients.block_gradient_bytes(block)
+        gradients = self.gradients.block_gradient_bytes(block, chunking)
+        yield held + 8 * tokens_in_block * self._hidden + gradients
         weights = 0
         for group, previous in zip(block.groups, (None, *block.groups), strict=False):
             waiting = self._waiting_width(group, previous)
@@ -220,7 +223,7 @@ class Footprint:
         at_start, at_end = (b * 4 // largest.dtype.itemsize for b in self._outer_bytes)
         streams = self.stream_bytes if chunking.waits_in_block else chunking.device_room
         logits = 8 * self.tokens.scored_at_once * self._config.vocab_size + _COMPARING
-        logits = max(logits, self.gradients.head_bytes)
+        logits = max(logits, self.gradients.head_bytes(chunking))
         if packed := self._plan.head:  # Its codes stay while the held-out rows are scored.
             logits += math.prod(packed.shape) + chunking.solver_bytes // ROUNDING_COPIES
             logits = max(logits, streams + head.peak_bytes(packed, chunking))
@@ -251,7 +254,7 @@ class Footprint:
         for block in self._blocks:
             read = block.stored_bytes if chunking.overlaps_io else block.largest_bytes
             mapped.append(read * (3 if block.is_merged else 1))
-            pinned = block.stored_bytes * 3 // 2
+            pinned = block.stored_bytes * 3 // 2 + 3 * self.gradients.stored_bands_bytes(block)
             buffers.append(pinned if chunking.overlaps_io else self._shard_bytes(block))
         return max(mapped) + max(buffers) if chunking.overlaps_io else max(*mapped, *buffers)
 
@@ -264,9 +267,8 @@ class Footprint:
         if not chunking.waits_in_block:
             routed = self.routed_bytes if chunking.keeps_routed else 0
             paged = Memory(chunking.device_room + routed, chunking.host_room + chunking.idle_room)
-        work = max(
-            work + paged.device, self._outer_peak(chunking), self.gradients.fisher_pass_bytes
-        )
+        fisher_pass = self.gradients.fisher_pass_bytes(chunking)
+        work = max(work + paged.device, self._outer_peak(chunking), fisher_pass)
         base = self._baseline
         if self.device.type == "cuda":
             host = _GPU_LIBRARIES.host + self._host_beside_gpu(chunking) + paged.host

@@ -10,12 +10,12 @@ from saliq.quantization.blocks.batching import (
     MODEL_BAND,
 )
 from saliq.quantization.memory.block_shapes import BlockShape, GroupShape
+from saliq.quantization.memory.chunking import TRYING_COPIES, Chunking
 from saliq.quantization.plan.layers import Plan
 from saliq.solver.output_feedback import band_width
 
 USUAL_EXPERTS_PER_TOKEN = 8
-# Float32 copies of one linear's bands while they are tried on held-out tokens, and while in use.
-_TRYING_COPIES, _USING_COPIES = 8, 3
+_USING_COPIES = 3  # of a group's bands, in float32
 
 
 def count_in(config: Any, name: str, usual: int) -> int:
@@ -51,46 +51,60 @@ class GradientFootprint:
     def _model_bands(self, groups: Sequence[GroupShape]) -> list[int]:
         return _bands(groups, MODEL_BAND) if self._effort.model_gradients else []
 
-    def _backward_bytes(self, groups: Sequence[GroupShape], bands: Sequence[int]) -> int:
-        """For one row through `groups`, and the moments of its gradients."""
+    def _batch(self, chunking: Chunking) -> int:
+        """The tokens that the Fisher pass takes at once. Its rows are in two halves."""
+        return max(self._row, min(chunking.gradient_tokens, self._fisher_tokens // 2 + self._row))
+
+    def _backward_bytes(
+        self, groups: Sequence[GroupShape], bands: Sequence[int], tokens: int, chunking: Chunking
+    ) -> int:
+        """For so many `tokens` through `groups`, and the moments of its gradients."""
         scores = 4 * count_in(self._config, "num_attention_heads", 1) * self._row
         chosen = count_in(self._config, "num_experts_per_tok", USUAL_EXPERTS_PER_TOKEN)
         widths = [3 * (group.inputs + sum(group.outputs)) for group in groups]
         widths += [chosen * 5 * (e.hidden + e.intermediate) for g in groups for e in g.experts]
         cast = max((g.inputs * outputs for g in groups for outputs in g.outputs), default=0)
-        graph = self._row * (scores + sum(widths)) + cast
-        return 4 * (2 * sum(bands) + max(graph, _TRYING_COPIES * max(bands, default=0)))
+        graph = tokens * (scores + sum(widths)) + cast
+        together = min(TRYING_COPIES * sum(bands), chunking.solver_bytes // 4)
+        return 4 * (2 * sum(bands) + max(graph, together, TRYING_COPIES * max(bands, default=0)))
 
-    def block_gradient_bytes(self, block: BlockShape) -> int:
+    def block_gradient_bytes(self, block: BlockShape, chunking: Chunking) -> int:
         """As far as the linear after the attention."""
+        if not self.block_gradient_tokens:
+            return 0
         bands = _bands(block.groups[:1], BLOCK_BAND)
-        return self._backward_bytes(block.groups[:2], bands) if self.block_gradient_tokens else 0
+        return self._backward_bytes(block.groups[:2], bands, self._row, chunking)
 
     def bands_bytes(self, group: GroupShape) -> int:
         return 4 * _USING_COPIES * sum(self._model_bands([group]))
 
-    def _going_back(self, block: BlockShape) -> int:
-        bands = self._model_bands(block.groups)
-        squares = [4 * group.inputs**2 for group in block.groups if self._measures_sensitivity]
-        moments = sum(squares) + max(squares, default=0)
-        return block.stored_bytes + moments + self._backward_bytes(block.groups, bands)
+    def stored_bands_bytes(self, block: BlockShape) -> int:
+        return 2 * sum(self._model_bands(block.groups))
 
-    @property
-    def fisher_pass_bytes(self) -> int:
+    def _going_back(self, block: BlockShape, chunking: Chunking) -> int:
+        bands, batch = self._model_bands(block.groups), self._batch(chunking)
+        squares = [4 * group.inputs**2 for group in block.groups if self._measures_sensitivity]
+        held = block.stored_bytes + sum(squares) + max(squares, default=0)
+        if chunking.overlaps_io:  # The next block and batch, and the last block's findings.
+            held += block.stored_bytes + 2 * batch * self._hidden + self.stored_bands_bytes(block)
+        return held + self._backward_bytes(block.groups, bands, batch, chunking)
+
+    def fisher_pass_bytes(self, chunking: Chunking) -> int:
         if not self._fisher_tokens:
             return 0
-        return 8 * self._fisher_tokens * self._hidden + max(map(self._going_back, self._blocks))
+        going_back = max(self._going_back(block, chunking) for block in self._blocks)
+        return 8 * self._fisher_tokens * self._hidden + going_back
 
-    @property
-    def head_bytes(self) -> int:
+    def head_bytes(self, chunking: Chunking) -> int:
         """Beside the head, when the Fisher pass turns back."""
         if not self._fisher_tokens:
             return 0
-        return 12 * (self._row * self._config.vocab_size + self._fisher_tokens * self._hidden)
+        logits = self._batch(chunking) * self._config.vocab_size
+        return 12 * (logits + self._fisher_tokens * self._hidden)
 
     @property
     def disk_bytes(self) -> int:
         """Each block's inputs give way to its bands. Two sets of gradients are kept."""
         states = 2 * self._fisher_tokens * self._hidden
-        bands = max(2 * sum(self._model_bands(block.groups)) for block in self._blocks)
+        bands = max(map(self.stored_bands_bytes, self._blocks))
         return self._depth * max(states, bands) + 4 * states

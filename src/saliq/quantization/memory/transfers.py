@@ -10,6 +10,8 @@ from torch import Tensor
 
 from saliq.core.capture import between_captures
 from saliq.core.torch_compat import tree_leaves, tree_map_only
+from saliq.hf.skeleton import Block
+from saliq.source.model import Source
 
 Item = TypeVar("Item")
 
@@ -63,6 +65,13 @@ class Transfers:
         if self._stream is not None:
             self._stream.synchronize()
         return tensors
+
+    def block(self, source: Source, block: Block) -> dict[str, Tensor]:
+        """Its weights, on the device."""
+        if self._overlap:
+            return self.uploaded(source.read_block(block))
+        names = source.block_names(block)
+        return {name: self.uploaded(source.read([path])[path]) for name, path in names.items()}
 
     def _claimed(self, tensors: Any) -> Any:
         if self._stream is not None:

@@ -6,6 +6,7 @@ forward is redone after an interruption; the way back goes on from the last stor
 """
 
 import contextlib
+import functools
 import math
 import shutil
 import time
@@ -14,21 +15,26 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from saliq.checkpoint.weight_files import list_tensors
 from saliq.conversion.staging import write_tensors
 from saliq.core.errors import first_line
 from saliq.core.files import file_digest, read_json
-from saliq.core.torch_compat import tree_flatten, tree_map_only, tree_unflatten
+from saliq.core.torch_compat import tree_map_only
 from saliq.formats.layout import Tensors
 from saliq.hf.paused_forward import Entering, Finished, first_tensor, standing_in
 from saliq.hf.skeleton import Block
-from saliq.quantization.blocks.batching import MODEL_BAND, gradient_batches, gradient_rows
+from saliq.quantization.blocks.batching import (
+    MODEL_BAND,
+    gradient_batches,
+    gradient_parts,
+    gradient_rows,
+)
 from saliq.quantization.blocks.forward import BlockForward, walking
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.paging import Pager
+from saliq.quantization.memory.transfers import Transfers
 from saliq.quantization.resume.journal import intact_record, read_tensors, write_record
 from saliq.quantization.resume.snapshots import CatchUp, Snapshots
 from saliq.quantization.run import Run
@@ -41,6 +47,7 @@ from saliq.quantization.sensitivity.gradients import (
 )
 from saliq.quantization.sensitivity.meter import SensitivityMeter
 from saliq.quantization.sensitivity.output_moments import attended_linears
+from saliq.quantization.sensitivity.shelf import Shelf
 from saliq.quantization.sensitivity.tables import (
     AT_EMBEDDINGS,
     AT_HEAD,
@@ -48,33 +55,8 @@ from saliq.quantization.sensitivity.tables import (
     table_sensitivity,
 )
 from saliq.source.walk import release_heap
-from saliq.structure.probe import copied
 
 _TOKENS_AT_ONCE = 32
-
-
-class _Shelved:
-    """What a block was given. The hidden states wait in a file; masks and the like are shared."""
-
-    def __init__(self, entry: Entering, path: Path) -> None:
-        self._block, self._path = entry.block, path
-        leaves, self._layout = tree_flatten((entry.args, entry.kwargs))
-        # Casting is left to the device, here and below: a move that casts does so on the host.
-        states = {
-            str(place): leaf.bfloat16().contiguous().cpu()
-            for place, leaf in enumerate(leaves)
-            if isinstance(leaf, Tensor)
-            and (leaf.shape, leaf.dtype) == (entry.hidden.shape, torch.float32)
-        }
-        self._rest = [None if str(place) in states else leaf for place, leaf in enumerate(leaves)]
-        save_file(states, path)
-
-    def take(self, device: torch.device) -> Entering:
-        leaves = copied(self._rest)
-        for place, states in read_tensors(self._path).items():
-            leaves[int(place)] = states.to(device).float()
-        self._path.unlink()
-        return Entering(self._block, *tree_unflatten(leaves, self._layout))
 
 
 def _with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
@@ -105,11 +87,15 @@ class FisherPass:
         self._device, self._world, self._progress = run.device, run.world, run.progress
         self._rows = min(run.plan.fisher_rows, len(run.calibration.rows))
         self._folder = run.survey
-        self._snapshots = Snapshots(self._folder, batch_tokens=1)
-        self._shelved: dict[tuple[int, int], _Shelved] = {}
+        share = sum(map(len, gradient_rows(run, self._rows))) // run.world.size
+        self._batch_by(min(run.chunking.gradient_tokens, share))
         self._catch_up = CatchUp(worked=0.0)
         self._has_warned = self._has_run = False
         self._at_head: TableMoments | None = None
+
+    def _batch_by(self, tokens: int) -> None:
+        self._parts = gradient_parts(self._run, self._rows, tokens)
+        self._snapshots = Snapshots(self._folder, max(map(len, self._parts), default=1))
 
     def _path(self, block: Block, part: str) -> Path:
         return self._folder / f"found-{block.index:05d}.{part}"
@@ -139,6 +125,8 @@ class FisherPass:
             return
         is_leader, blocks = self._world.is_leader, self._source.blocks
         left, snapshot = self._world.broadcast(self._recover() if is_leader else (0, None))
+        if snapshot is not None and snapshot["batch_tokens"] == 1:
+            self._batch_by(1)
         if left:
             self._progress.note("Measuring which errors the model's predictions feel.")
             self._go_through(blocks[:left], snapshot)
@@ -164,7 +152,8 @@ class FisherPass:
         lacking = [block.index for block in blocks if not intact_record(self._path(block, "json"))]
         if not lacking:
             return 0, None
-        snapshot = self._snapshots.latest(self._rows)
+        of_single_rows = Snapshots(self._folder, 1).latest(self._rows)
+        snapshot = of_single_rows or self._snapshots.latest(len(self._parts))
         if snapshot is not None and (left := len(blocks) - snapshot["blocks"]) > lacking[-1]:
             return left, snapshot
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -172,25 +161,31 @@ class FisherPass:
         return len(blocks), None
 
     def _go_through(self, blocks: list[Block], snapshot: dict[str, Any] | None) -> None:
-        batches, count = gradient_batches(self._run, self._rows), len(self._source.blocks)
-        with walking(self._run, batches) as walk:
+        run, count = self._run, len(self._source.blocks)
+        batches = gradient_batches(run, self._parts)
+        # Apart, so that a batch's states do not queue behind a block's weights or findings.
+        of_blocks, of_states = (Transfers(run.device, run.chunking.overlaps_io) for _ in range(2))
+        shelf, read = Shelf(self._folder, of_states), functools.partial(of_blocks.block, run.source)
+        with walking(run, batches) as walk, of_blocks, of_states:
             for batch in batches:
                 batch.resume()
-            for block, tensors in walk.through(blocks):
-                self._go_forward(block, tensors, batches, is_last=block is blocks[-1])
+            weights = of_blocks.prefetched(read, [*blocks, *blocks[::-1]])
+            for block, tensors in walk.through(blocks, weights):
+                self._go_forward(block, tensors, batches, shelf, is_last=block is blocks[-1])
             walk.lend_outer(head=snapshot is None)
             gradients = {}
-            self._at_head = TableMoments(self._run) if self._plan.mix and not snapshot else None
+            self._at_head = TableMoments(run) if self._plan.mix and not snapshot else None
             for batch in batches:
                 if snapshot is None:
-                    gradients[batch.index] = self._last_gradient(batch)
+                    gradients[batch] = self._last_gradient(batch)
                 else:
                     stored = self._snapshots.read(snapshot, batch.index, forwards=1)
-                    gradients[batch.index] = stored[0].to(self._device)
+                    gradients[batch] = stored[0].to(self._device)
                 batch.close()
             self._progress.start(count - len(blocks), count, "measured")
-            for block, tensors in walk.through(blocks[::-1]):
-                self._go_back(block, tensors, gradients)
+            entries = shelf.taken_back()
+            for block, tensors in walk.through(blocks[::-1], weights):
+                self._go_back(block, tensors, entries, gradients, of_blocks)
 
     @contextlib.contextmanager
     def _staged(self, block: Block, tensors: Tensors) -> Iterator[BlockForward]:
@@ -203,16 +198,13 @@ class FisherPass:
             yield forward
 
     def _go_forward(
-        self, block: Block, tensors: Tensors, batches: list[Batch], is_last: bool
+        self, block: Block, tensors: Tensors, batches: list[Batch], shelf: Shelf, is_last: bool
     ) -> None:
         with self._staged(block, tensors) as forward:
             multiply = GradientTape(forward, lambda *_: None).multiply
             for batch in batches:
                 paused = batch.forwards[0]
-                path = self._folder / f"given-{block.index:05d}-{batch.index:05d}"
-                self._shelved[block.index, batch.index] = _Shelved(
-                    cast(Entering, paused.stop), path
-                )
+                shelf.put(cast(Entering, paused.stop), batch.index)
                 with standing_in(block, forward.consumers, multiply):
                     paused.resume()
                 if not is_last:
@@ -221,14 +213,17 @@ class FisherPass:
     def _last_gradient(self, batch: Batch) -> Tensor:
         """At the output of the last block, which `batch` is leaving."""
         output = batch.outputs()[0]
-        random = torch.Generator(self._device).manual_seed(batch.index)
+        rows = next(part for part in self._parts if part[0] == batch.index)
+        # Each row has its own, so that it hardly matters how they are batched.
+        randoms = [torch.Generator(self._device).manual_seed(row) for row in rows]
         watching = self._at_head.watching_head() if self._at_head else contextlib.nullcontext()
         with torch.enable_grad(), watching:
             given, leaf = _with_stand_in(output, first_tensor(output))
             logits = getattr(cast(Finished, batch.forwards[0].resume(given)).output, "logits", None)
         if logits is None or not logits.requires_grad:
-            return torch.randn(leaf.shape, generator=random, device=self._device)
-        return pulled_back(logits, _random_change(logits, random), leaf)[0]
+            return torch.randn(leaf.shape, generator=randoms[0], device=self._device)
+        change = torch.cat([*map(_random_change, logits.chunk(len(rows)), randoms)])
+        return pulled_back(logits, change, leaf)[0]
 
     def _through_block(
         self, forward: BlockForward, entry: Entering, gradient: Tensor, tap: Tap
@@ -248,7 +243,9 @@ class FisherPass:
             self._has_warned = True
             return gradient  # The residual stream carries it past the block.
 
-    def _snapshot_is_due(self, block: Block, gradients: dict[int, Tensor], seconds: float) -> bool:
+    def _snapshot_is_due(
+        self, block: Block, gradients: dict[Batch, Tensor], seconds: float
+    ) -> bool:
         catch_up = self._catch_up
         catch_up.worked += seconds
         catch_up.replay += seconds
@@ -266,7 +263,14 @@ class FisherPass:
             tables[AT_HEAD], self._at_head = self._at_head, None
         return tables
 
-    def _go_back(self, block: Block, tensors: Tensors, gradients: dict[int, Tensor]) -> None:
+    def _go_back(
+        self,
+        block: Block,
+        tensors: Tensors,
+        entries: Iterator[Entering],
+        gradients: dict[Batch, Tensor],
+        transfers: Transfers,
+    ) -> None:
         started, done = time.perf_counter(), len(self._source.blocks) - block.index
         with self._staged(block, tensors) as forward:
             guided, attended = [], []
@@ -278,32 +282,37 @@ class FisherPass:
             if self._plan.measures_sensitivity:
                 meter = SensitivityMeter(forward, self._plan.measured_scheme, self._effort)
             tables = self._tables_beside(block)
-            for row, gradient in gradients.items():
 
-                def tap(name: str, inputs: Tensor, at_outputs: Tensor, row: int = row) -> None:
-                    # Most of a value's gradient is the first token's, which H already guards.
-                    moments.add(name, at_outputs[1:] if name in attended else at_outputs, row)
-                    if meter is not None:
-                        meter.add(name, inputs, at_outputs)
+            def tap(batch: Batch, name: str, inputs: Tensor, at_outputs: Tensor) -> None:
+                # Most of a value's gradient is the first token's, which H already guards.
+                moments.add(name, at_outputs, batch, first_token=int(name in attended))
+                if meter is not None:
+                    meter.add(name, inputs, at_outputs)
 
-                entry = self._shelved.pop((block.index, row)).take(self._device)
-                gradients[row] = self._through_block(forward, entry, gradient, tap).nan_to_num(
-                    0, 0, 0
-                )
+            for batch, entry in zip(gradients, entries, strict=False):
+                own_tap = functools.partial(tap, batch)
+                gradient = self._through_block(forward, entry, gradients[batch], own_tap)
+                gradients[batch] = gradient.nan_to_num(0, 0, 0)
                 if AT_EMBEDDINGS in tables:
-                    tables[AT_EMBEDDINGS].add_gradient(gradients[row], entry.hidden)
+                    tables[AT_EMBEDDINGS].add_gradient(gradients[batch], entry.hidden)
             found = {name: own.bfloat16() for name, own in moments.finish(self._effort).items()}
             found |= {name: own.finish() for name, own in tables.items()}
             sensitivity = meter.finish() if meter else {}
         if self._snapshot_is_due(block, gradients, time.perf_counter() - started):
-            for row, gradient in gradients.items():
-                self._snapshots.add(done, row, [gradient.cpu()])
-            self._snapshots.collect(self._world)
+            for batch, gradient in gradients.items():
+                add = functools.partial(self._snapshots.add, done, batch.index)
+                transfers.write(add, [gradient])
+            if self._world.size > 1:
+                transfers.flush()
+                self._snapshots.collect(self._world)
         if self._world.is_leader:
-            path = self._path(block, "moments")
-            write_tensors(path, {n: m.cpu() for n, m in found.items()})
-            measured = {name: value for name, value in sensitivity.items() if 0 < value < math.inf}
-            record = {"damage": measured, "digests": {path.name: file_digest(path)}}
-            write_record(self._path(block, "json"), record)
-            self._snapshots.commit(done)
-            self._progress.block_done(done)
+            transfers.write(functools.partial(self._store, block, sensitivity), found)
+
+    def _store(self, block: Block, sensitivity: dict[str, float], moments: Tensors) -> None:
+        done = len(self._source.blocks) - block.index
+        write_tensors(path := self._path(block, "moments"), moments)
+        measured = {name: value for name, value in sensitivity.items() if 0 < value < math.inf}
+        record = {"damage": measured, "digests": {path.name: file_digest(path)}}
+        write_record(self._path(block, "json"), record)
+        self._snapshots.commit(done)
+        self._progress.block_done(done)

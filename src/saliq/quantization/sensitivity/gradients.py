@@ -13,6 +13,8 @@ from saliq.core.exhaustion import is_out_of_memory
 from saliq.core.products import add_product, product
 from saliq.hf.paused_forward import standing_in
 from saliq.quantization.blocks.forward import BlockForward, ExpertsProjection, Projection
+from saliq.quantization.blocks.streams import Batch
+from saliq.quantization.memory.chunking import TRYING_COPIES
 from saliq.recipe.efforts import Effort
 from saliq.solver import output_feedback
 
@@ -124,14 +126,18 @@ class GradientMoments:
             width = output_feedback.band_width(outputs := forward.weights[name].shape[1], widest)
             self._sums[name] = torch.zeros(2, outputs // width, width, width, device=forward.device)
 
-    def add(self, name: str, gradient: Tensor, row: int) -> None:
+    def add(self, name: str, gradient: Tensor, batch: Batch, first_token: int = 0) -> None:
+        """Each row of the `batch` counts the same, from its `first_token` on."""
         if name not in self._sums:
             return
-        sums = self._sums[name][row % 2]
-        energies = gradient.square().sum(1, keepdim=True)
+        assert batch.gradient_row is not None
+        sums = self._sums[name][batch.gradient_row % 2]
+        rows = batch.positions // batch.row_length
+        by_row = gradient.unflatten(0, (1 if len(gradient) % rows else rows, -1))[:, first_token:]
+        energies = torch.linalg.vector_norm(by_row, dim=-1, keepdim=True).square_()
         # A few tokens have most of the energy, and would be all that the moments know of.
-        mean = energies.mean().clamp_(min=1e-30)
-        evened = gradient * ((energies / mean + 1e-3) ** -0.25 / mean.sqrt())
+        mean = energies.mean(1, keepdim=True).clamp_(min=1e-30)
+        evened = (by_row * ((energies / mean + 1e-3) ** -0.25 / mean.sqrt())).flatten(0, 1)
         bands = evened.unflatten(1, (len(sums), -1)).transpose(0, 1)
         if gradient.is_cuda:
             add_product(sums, bands.mT, bands)
@@ -142,11 +148,22 @@ class GradientMoments:
     def finish(self, effort: Effort) -> dict[str, Tensor]:
         """Over all ranks, of the linears for which held-out tokens confirm a gain."""
         self._forward.run.world.sum_each(self._sums.values())
-        found = {}
-        for name in list(self._sums):
-            moments = output_feedback.confirmed(
-                self._sums.pop(name), effort.output_feedback_turns, is_tuned=effort.model_gradients
-            )
-            if moments is not None:
-                found[name] = moments
-        return found
+        found: dict[str, Tensor | None] = dict.fromkeys(self._sums)
+        for names in self._tried_together():
+            linears = [self._sums.pop(name) for name in names]
+            turns, is_tuned = effort.output_feedback_turns, effort.model_gradients
+            found |= zip(names, output_feedback.confirmed(linears, turns, is_tuned), strict=True)
+        return {name: moments for name, moments in found.items() if moments is not None}
+
+    def _tried_together(self) -> list[list[str]]:
+        """Linears with bands of one width, as far as the solver's room goes."""
+        sets: list[list[str]] = []
+        width = room = 0
+        for name, sums in sorted(self._sums.items(), key=lambda item: item[1].shape[-1]):
+            size = TRYING_COPIES * sums[0].nbytes
+            if sums.shape[-1] != width or size > room:
+                sets.append([])
+                width, room = sums.shape[-1], self._forward.run.chunking.solver_bytes
+            sets[-1].append(name)
+            room -= size
+        return sets

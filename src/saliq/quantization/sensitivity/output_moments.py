@@ -104,10 +104,10 @@ def measure(forward: BlockForward, effort: Effort) -> OutputMoments:
     attended = attended_linears(forward)
     moments = GradientMoments(forward, attended, BLOCK_BAND)
 
-    def tap(row: int, name: str, _inputs: Tensor, gradient: Tensor) -> None:
-        moments.add(name, gradient, row)
+    def tap(batch: Batch, name: str, _inputs: Tensor, gradient: Tensor) -> None:
+        moments.add(name, gradient, batch)
 
     for batch in forward.batches if attended else ():
-        if (row := batch.gradient_row) is not None:
-            _send_noise_back(forward, batch, attended, functools.partial(tap, row))
+        if batch.gradient_row is not None:
+            _send_noise_back(forward, batch, attended, functools.partial(tap, batch))
     return OutputMoments(attended, moments.finish(effort))

@@ -50,7 +50,7 @@ class TableMoments:
 
     def add_gradient(self, gradient: Tensor, hidden: Tensor) -> None:
         """At the first block's input, and as if that had a mean square of 1."""
-        self._add(gradient * hidden.square().mean().sqrt())
+        self._add(gradient * hidden.square().mean((-2, -1), keepdim=True).sqrt())
 
     def finish(self) -> Tensor:
         """The mean over all ranks' tokens."""

@@ -1,4 +1,4 @@
-"""The solver's inner loops: fused in C and Triton, with `reference` as definition and fallback."""
+"""The solver's inner loops: in C, Triton and CUDA, with `reference` as definition and fallback."""
 
 import functools
 import logging
@@ -24,7 +24,21 @@ def _gpu_loops(device: torch.device) -> ModuleType:
             "Triton does not work here (%s), so slower PyTorch code is used.", first_line(error)
         )
         return reference
-    return gpu
+    return gpu if torch.version.hip else _cuda_loops(ones) or gpu
+
+
+def _cuda_loops(ones: torch.Tensor) -> ModuleType | None:
+    from saliq.solver.loops import cuda
+
+    groups, codes = ones[0].long() - 1, ones.to(torch.uint8)
+    try:
+        cuda.sweep(ones.clone(), ones, ones, ones[:1], ones[:1], groups, codes, IntegerScheme())
+    except torch.OutOfMemoryError:
+        raise
+    except (OSError, RuntimeError) as error:  # NVRTC may be absent, or older than the GPU.
+        logger.warning("CUDA C++ does not work here (%s), so solving is slower.", first_line(error))
+        return None
+    return cuda
 
 
 @functools.cache

@@ -15,13 +15,14 @@ from saliq.solver import stacks
 
 NAME = "triton"
 SWEEP_WIDTH = 128
+REFINED_WIDTHS = ()
 _TILE = 128
 _REFIT_TILE = 32
 _SWEEP_ROWS = _SWEEP_TILE = 16
 _TABLE = tl.constexpr(NONLINEAR_LEVELS)
 
 
-def _kind(scheme: Scheme) -> tuple[int, int, int]:
+def kind_of(scheme: Scheme) -> tuple[int, int, int]:
     """The largest code, or a minifloat's largest level; then its mantissa and least exponent.
 
     Integers have the mantissa 0, or -1 if their zero points are fractions. The nonlinear levels
@@ -43,7 +44,7 @@ def _octave(values: tl.tensor, LEAST_EXPONENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _levels(
+def nearest_levels(
     in_steps: tl.tensor,
     zero: tl.tensor,
     LARGEST: tl.constexpr,
@@ -142,7 +143,9 @@ def _residual(
     step = tl.load(steps + k // width * n + outputs, inside, 1.0)
     zero = tl.load(zeros + k // width * n + outputs, inside, 0.0)
     value = tl.load(weight + k * n + outputs, inside, 0.0)
-    miss = value - step * _levels(tl.div_rn(value, step), zero, LARGEST, MANTISSA, LEAST_EXPONENT)
+    miss = value - step * nearest_levels(
+        tl.div_rn(value, step), zero, LARGEST, MANTISSA, LEAST_EXPONENT
+    )
     tl.store(result + k * n + outputs, miss, inside)
 
 
@@ -174,7 +177,7 @@ def _weighted_errors(
     for k in range(width):
         row = tl.load(weight + (group * width + k) * n + outputs, outputs < n, 0.0)
         in_steps = row[None, :] * inverse
-        miss = in_steps - _levels(in_steps, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
+        miss = in_steps - nearest_levels(in_steps, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
         total += tl.load(importance + group * width + k) * miss * miss
     tl.store(errors + places, total * step * step, inside)
 
@@ -309,12 +312,13 @@ def _sweep(
         inverse = 1.0 / step
         for k in tl.static_range(ROWS - 1):
             misses = (
-                anchor - _levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT) * step
+                anchor
+                - nearest_levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT) * step
             )
             miss = tl.sum(tl.where(local[:, None] == k, misses, 0.0), 0)
             is_later = (local[:, None] > k) & (rows < inputs)
             moved += tl.load(pulls + (start + k) * coupling_column, is_later, 0.0) * miss[None, :]
-        chosen = _levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
+        chosen = nearest_levels(moved * inverse, zero, LARGEST, MANTISSA, LEAST_EXPONENT)
         tl.debug_barrier()  # Every thread has read its targets.
         tl.store(codes + places, _codes(chosen, zero, SIGN, MANTISSA, LEAST_EXPONENT), inside)
         tl.store(targets + places, anchor - chosen * step, inside)
@@ -338,7 +342,7 @@ def residual(weight: Tensor, steps: Tensor, zeros: Tensor, scheme: Scheme) -> Te
     tensors = weight.contiguous(), steps.contiguous(), zeros.contiguous()
     tile = 8 * _TILE
     _residual[inputs, triton.cdiv(outputs, tile)](
-        *tensors, result, inputs // len(steps), outputs, *_kind(scheme), tile
+        *tensors, result, inputs // len(steps), outputs, *kind_of(scheme), tile
     )
     return result
 
@@ -351,7 +355,7 @@ def weighted_errors(
     tensors = [tensor.contiguous() for tensor in (weight, importance, steps, zeros)]
     at_once = 8
     _weighted_errors[triton.cdiv(outputs, _TILE), groups, triton.cdiv(count, at_once)](
-        *tensors, errors, count, len(weight) // groups, outputs, *_kind(scheme), at_once, _TILE
+        *tensors, errors, count, len(weight) // groups, outputs, *kind_of(scheme), at_once, _TILE
     )
     return errors
 
@@ -408,7 +412,7 @@ def sweep(
         inputs,
         *walk,
         outputs,
-        *_kind(scheme),
+        *kind_of(scheme),
         scheme.middle_code,
         *sizes,
         num_warps=1,

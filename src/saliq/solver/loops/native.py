@@ -15,6 +15,7 @@ NAME = "c"
 _SOURCE = Path(__file__).with_suffix(".c")
 # Both as in the C source.
 SWEEP_WIDTH = 64
+REFINED_WIDTHS = ()
 _TILE = 64
 
 

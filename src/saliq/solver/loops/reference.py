@@ -11,6 +11,7 @@ from saliq.solver import stacks
 
 NAME = "pytorch"
 SWEEP_WIDTH = 32
+REFINED_WIDTHS = ()  # the groups for which a module has `refine`, which fuses `refit` and `sweep`
 
 
 def extremes(weight: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import torch
 
+from saliq.core.errors import VariantError
 from saliq.core.native import cache_folder
-from saliq.kernels.spec import VariantError
 
-_FOLDER = Path(__file__).parent
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -69,15 +68,13 @@ def compile_source(source: str, architecture: str, *more: str) -> tuple[bytes, s
         nvrtc().nvrtcDestroyProgram(byref(program))
 
 
-def source_of(name: str, macros: dict[str, int | str]) -> str:
+def with_macros(macros: dict[str, int | str], *files: Path) -> str:
     definitions = "".join(f"#define {macro} {value}\n" for macro, value in macros.items())
-    files = (_FOLDER / "common.cuh", _FOLDER / f"{name}.cu")
     return definitions + "".join(file.read_text("utf-8") for file in files)
 
 
-def machine_code(name: str, macros: dict[str, int | str], architecture: str) -> bytes:
-    """The compiled `name`.cu. A cache that is damaged or cannot be written only costs time."""
-    source = source_of(name, macros)
+def machine_code(name: str, source: str, architecture: str) -> bytes:
+    """A cache that is damaged or cannot be written only costs time."""
     key = hashlib.sha256(repr((source, architecture, _version())).encode()).hexdigest()
     path = cache_folder() / f"{name}-{key[:16]}.cubin"
     with contextlib.suppress(OSError):

@@ -1,0 +1,1 @@
+"""Compiling and launching CUDA C++, for the products and for the solver."""

@@ -1,0 +1,111 @@
+"""The sequential loops in CUDA C++, where a thread keeps its inputs in registers.
+
+The other loops are Triton's.
+"""
+
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from saliq.core.cuda import compiler, driver
+from saliq.core.products import product
+from saliq.schemes.base import Grid, Scheme
+from saliq.solver import stacks
+from saliq.solver.loops.gpu import extremes, kind_of, refit, residual, weighted_errors
+
+__all__ = ["extremes", "refine", "refit", "residual", "sweep", "weighted_errors"]
+
+NAME = "cuda"
+SWEEP_WIDTH = 128
+REFINED_WIDTHS = (16, 32, 64, 128)
+
+# As cuda.cu has them.
+LANES, THREADS, SHARED_BYTES = 32, 256, 55296
+_ARGUMENTS = struct.Struct("7Q8q2i2f")
+
+Macros = tuple[tuple[str, int | str], ...]
+Launch = Callable[[bytes], None]
+
+
+@functools.cache
+def macros_of(scheme: Scheme, refined_width: int | None = None) -> Macros:
+    names = ("LARGEST", "MANTISSA", "LEAST_EXPONENT")
+    macros: dict[str, int | str] = dict(zip(names, kind_of(scheme), strict=True))
+    macros["SIGN"] = scheme.middle_code
+    macros["TABLE"] = ", ".join(map(str, scheme.table or [0]))
+    if refined_width:
+        _, _, mantissa, is_half = scheme.step_type
+        macros |= {"WIDTH": refined_width, "DROPPED": 0 if mantissa is None else 23 - mantissa}
+        macros |= {"IS_HALF": int(is_half), "REFITS": int(scheme.refits_steps)}
+    return tuple(macros.items())
+
+
+def source_of(macros: Macros) -> str:
+    return compiler.with_macros(dict(macros), Path(__file__).with_suffix(".cu"))
+
+
+@functools.cache
+def _function(name: str, macros: Macros, device: torch.device) -> driver.Function:
+    architecture = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    code = compiler.machine_code(name, source_of(macros), architecture)
+    return driver.Function(code, f"saliq_{name}", device.index, SHARED_BYTES)
+
+
+@functools.lru_cache(maxsize=256)
+def launcher(name: str, macros: Macros, device: torch.device, blocks: int) -> Launch:
+    return _function(name, macros, device).launcher(blocks, THREADS, SHARED_BYTES, 1, False)
+
+
+def _blocks(matrices: Tensor) -> int:
+    return -(-matrices.shape[-1] // LANES) * (len(matrices) if matrices.ndim == 3 else 1)
+
+
+def sweep(
+    targets: Tensor,
+    anchors: Tensor,
+    coupling: Tensor,
+    steps: Tensor,
+    zeros: Tensor,
+    groups: Tensor,
+    codes: Tensor,
+    scheme: Scheme,
+) -> None:
+    *stack, inputs, outputs = targets.shape
+    assert inputs <= SWEEP_WIDTH and groups.dtype == torch.int64 and groups.stride(-1) == 1
+    steps, zeros = steps.contiguous(), zeros.contiguous()
+    tensors = targets, anchors, coupling, steps, zeros, groups, codes
+    assert all(t.stride()[-2:] == (outputs, 1) or outputs == 1 for t in (targets, anchors, codes))
+    strides = [t.stride(0) if stack else 0 for t in (*tensors[:4], groups, codes)]
+    arguments = *map(Tensor.data_ptr, tensors), *strides, *coupling.stride()[-2:], inputs, outputs
+    if blocks := _blocks(targets):
+        launch = launcher("sweep", macros_of(scheme), targets.device, blocks)
+        launch(_ARGUMENTS.pack(*arguments, 0, 0))
+
+
+def refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: Scheme) -> None:
+    """`refit` and `sweep` each group in turn. They have one of the `REFINED_WIDTHS`."""
+    *stack, inputs, outputs = errors.shape
+    width = scheme.group_width(inputs)
+    steps, zeros = grid.steps, grid.zeros.contiguous()
+    strides = [stacks.layer_stride(tensor) for tensor in (errors, moments, steps, codes)]
+    of_errors, of_moments, of_grid, of_codes = strides
+    if not (blocks := _blocks(errors)):
+        return
+    launch = launcher("refine", macros_of(scheme, width), errors.device, blocks)
+    least, most, *_ = scheme.step_type
+    for start in range(0, inputs, SWEEP_WIDTH):
+        pulls = product(moments[..., start : start + SWEEP_WIDTH, :], errors)
+        at, cell, rows = start * outputs, start // width * outputs, pulls.shape[-2]
+        # Slicing each tensor would take longer than the kernel does.
+        places = (
+            *(pulls.data_ptr(), errors.data_ptr() + 4 * at),
+            moments.data_ptr() + 4 * start * (inputs + 1),
+            *(steps.data_ptr() + 4 * cell, zeros.data_ptr() + 4 * cell, 0, codes.data_ptr() + at),
+        )
+        between = rows * outputs if stack else 0, of_errors, of_moments, of_grid, 0, of_codes
+        # The moments are symmetric, and the kernel reads a column faster than a row.
+        launch(_ARGUMENTS.pack(*places, *between, 1, inputs, rows, outputs, least, most))
