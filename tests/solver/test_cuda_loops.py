@@ -13,7 +13,7 @@ from saliq.core.cuda import compiler
 from saliq.schemes.affine import Affine
 from saliq.schemes.floats import Fp8, Fp8Block, Mxfp4, Nvfp4
 from saliq.schemes.ggml import TYPES
-from saliq.schemes.integer import Int4ForFp8, IntegerScheme
+from saliq.schemes.integer import Int4ForFp8, Int8, IntegerScheme
 from saliq.solver import rounding
 from saliq.solver.hessian import Hessian
 from saliq.solver.loops import loops_for, reference
@@ -57,6 +57,8 @@ def rounded(weight, moments, scheme):
         (Nvfp4(global_scale=1024), (2, 144, 40)),
         (Mxfp4(), (160, 40)),
         (Fp8(), (136, 40)),
+        (Fp8(), (2, 176, 40)),
+        (Int8(), (48, 40)),
         (Fp8Block(global_scale=1024), (128, 40)),
         (TYPES["Q3_K"], (256, 40)),
         (TYPES["IQ4_XS"], (256, 40)),
@@ -82,7 +84,7 @@ def test_a_weight_is_rounded_as_in_pytorch(emulated, monkeypatch, scheme, shape)
     found = rounded(weight, moments, scheme).mapped(torch.Tensor.cpu)
     # A tie that falls the other way changes the rest of its output.
     is_same = (found.dequantize() == expected.dequantize()).all(-1)
-    assert is_same[..., :2].all() and is_same.float().mean() > 0.8
+    assert is_same[..., :2].all() and is_same.float().mean() > 0.9
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_120"])

@@ -25,7 +25,7 @@ def rounded():
 
 
 def in_turns(rounded, weights):
-    with replay.repeated(rounded, weights[0], 48) as again:
+    with replay.repeated(rounded, weights[0], 48, kind=rounded) as again:
         parts = [again(weight) for weight in weights]
     return [part.dequantize() for part in parts]
 
@@ -43,6 +43,12 @@ def test_a_replay_gives_the_bits_of_a_launch(rounded):
     replayed = in_turns(rounded, weights := random_weights())
     assert rounded.calls == 2
     torch.testing.assert_close(replayed, launched(rounded, weights), rtol=0, atol=0)
+
+
+def test_what_has_been_launched_before_is_captured_at_once(rounded):
+    first = in_turns(rounded, weights := random_weights())
+    torch.testing.assert_close(in_turns(rounded, weights), first, rtol=0, atol=0)
+    assert rounded.calls == 3
 
 
 def test_a_capture_without_room_gives_way_to_launches(rounded):

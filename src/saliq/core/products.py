@@ -27,6 +27,11 @@ def _is_for_onednn(left: Tensor, right: Tensor) -> bool:
     return is_plain and is_large and has_slow_blas() and not left.requires_grad
 
 
+def _widens(operand: Tensor) -> bool:
+    """PyTorch's builds for ROCm refuse `out_dtype`, some always and some with one BLAS."""
+    return operand.is_cuda and operand.dtype != torch.float32 and not torch.version.hip
+
+
 def operand_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
 
@@ -35,14 +40,15 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """Float32 operands may be stacks of matrices."""
     if _is_for_onednn(left, right):
         return onednn_product(left, right)
-    # PyTorch's builds for ROCm refuse `out_dtype`, some always and some with one BLAS.
-    if left.is_cuda and left.dtype != torch.float32 and not torch.version.hip:
+    if _widens(left):
         return torch.mm(left, right, out_dtype=torch.float32)
     return (left @ right).float()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
-    if left.dtype != total.dtype or _is_for_onednn(left, right):
+    if _widens(left) and left.numel():
+        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=sign, out=total)
+    elif left.dtype != total.dtype or _is_for_onednn(left, right):
         total.add_(product(left, right), alpha=sign)
     elif total.ndim == 3:
         total.baddbmm_(left, right, alpha=sign)

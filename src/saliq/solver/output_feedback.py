@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.solver import cholesky, stacks
 from saliq.solver.replay import Rounding, repeated
@@ -185,12 +186,17 @@ class _Schedule:
 
 
 def _rounded_turns(
-    aim: Tensor, scale: Tensor, all_bands: Sequence[Bands], turns: int, rounded: Rounding
+    aim: Tensor,
+    scale: Tensor,
+    all_bands: Sequence[Bands],
+    turns: int,
+    scheme: Scheme,
+    rounded: Rounding,
 ) -> Iterator[tuple[Tensor, QuantizedWeight]]:
     """Each turn's outputs, and their rounded weight."""
     schedules = [_Schedule(bands, aim, turns) for bands in _joined(all_bands)]
     most = sum(len(bands.moments) * -(-bands.width // turns) for bands in all_bands)
-    with repeated(rounded, aim, most) as rounded_again:
+    with repeated(rounded, aim, most, scheme) as rounded_again:
         for turn in range(turns):
             outputs = [schedule.outputs(turn) for schedule in schedules]
             if not len(place := torch.cat(outputs)):
@@ -210,6 +216,7 @@ def round_in_turns(
     all_bands: Sequence[Bands],
     turns: int,
     outputs_at_once: int,
+    scheme: Scheme,
     rounded: Rounding,
 ) -> QuantizedWeight:
     """`aim` `[in, out]` times `scale`, of which `rounded` is given some outputs at a time."""
@@ -222,7 +229,7 @@ def round_in_turns(
             parts.append(rounded(aim[:, at:end] * scale[:, None]))
     # A turn is a fraction of a set, so a set may be larger than what is rounded at once.
     for chosen in _sets(all_bands, 2 * outputs_at_once):
-        for place, part in _rounded_turns(aim, scale, chosen, turns, rounded):
+        for place, part in _rounded_turns(aim, scale, chosen, turns, scheme, rounded):
             places.append(place)
             parts.append(part)
     natural = torch.cat(places).argsort()

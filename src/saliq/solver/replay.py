@@ -5,7 +5,7 @@ A turn is thousands of small kernels, which take longer to launch than to run.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ Rounding = Callable[[Tensor], QuantizedWeight]
 
 # Rows of this many floats suit the fastest matrix products.
 _ALIGNMENT = 16
+# What has been launched in this process, and so has its kernels compiled and its caches filled.
+_launched: set[Hashable] = set()
 
 
 @functools.cache
@@ -29,20 +31,23 @@ def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class _Replayed:
-    def __init__(self, rounded: Rounding, weight: Tensor) -> None:
+    def __init__(self, rounded: Rounding, weight: Tensor, kind: Hashable) -> None:
         self._rounded, self._weight = rounded, weight
-        self._calls = 0
+        self._kind = kind, weight.shape, weight.device
+        self._has_tried = False
         self._pool: torch.cuda.MemPool | None = None
         self._captured: tuple[torch.cuda.CUDAGraph, QuantizedWeight] | None = None
 
     def __call__(self, weight: Tensor) -> QuantizedWeight:
         outputs = slice(weight.shape[1])
         self._weight[:, outputs] = weight
-        self._calls += 1
-        if self._calls == 2:  # The first has compiled the kernels and filled the caches.
+        if self._kind in _launched and not self._has_tried:
+            self._has_tried = True
             self._capture()
         if self._captured is None:
-            return self._rounded(self._weight).rows(outputs)
+            result = self._rounded(self._weight)
+            _launched.add(self._kind)
+            return result.rows(outputs)
         graph, result = self._captured
         graph.replay()
         return result.rows(outputs).mapped(Tensor.clone)
@@ -70,11 +75,16 @@ class _Replayed:
 
 
 @contextlib.contextmanager
-def repeated(rounded: Rounding, like: Tensor, most_outputs: int) -> Iterator[Rounding]:
-    """`rounded`, for weights `[in, out]` with the inputs of `like`. Outputs must be independent."""
+def repeated(
+    rounded: Rounding, like: Tensor, most_outputs: int, kind: Hashable
+) -> Iterator[Rounding]:
+    """`rounded`, for weights `[in, out]` with the inputs of `like`. Outputs must be independent.
+
+    Functions of one `kind` launch the same kernels.
+    """
     if not like.is_cuda:
         yield rounded
         return
     padded = like.new_zeros(len(like), -(-most_outputs // _ALIGNMENT) * _ALIGNMENT)
-    with contextlib.closing(_Replayed(rounded, padded)) as replayed:
+    with contextlib.closing(_Replayed(rounded, padded, kind)) as replayed:
         yield replayed

@@ -95,7 +95,7 @@ def _refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: 
     """
     loops = loops_for(errors.device, scheme.has_fused_loops)
     width = scheme.group_width(errors.shape[-2])
-    if width in loops.REFINED_WIDTHS:
+    if loops.can_refine(width, errors.shape[-2]):
         loops.refine(moments, errors, codes, grid, scheme)
         return
     blocks = _group_blocks(moments, width).contiguous()

@@ -126,8 +126,9 @@ def solve(
 
         at_once = outputs_at_once or aim.shape[-1]
         if bands:
+            turns = effort.output_feedback_turns
             quantized = output_feedback.round_in_turns(
-                aim, scale, bands, effort.output_feedback_turns, at_once, lambda t: rounded(t)[0]
+                aim, scale, bands, turns, at_once, scheme, lambda t: rounded(t)[0]
             )
             return Solution(quantized.rows(own), scale, aim[..., own])
         parts = [rounded(part * scale[..., None]) for part in aim.split(at_once, -1)]

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from saliq.checkpoint.weight_files import list_tensors
-from saliq.conversion.staging import write_tensors
+from saliq.conversion.staging import save_tensors
 from saliq.core.errors import first_line
 from saliq.core.files import file_digest, read_json
 from saliq.core.torch_compat import tree_map_only
@@ -310,7 +310,8 @@ class FisherPass:
 
     def _store(self, block: Block, sensitivity: dict[str, float], moments: Tensors) -> None:
         done = len(self._source.blocks) - block.index
-        write_tensors(path := self._path(block, "moments"), moments)
+        # Flushing them would take longer than finding them did. The digest tells if they are lost.
+        save_tensors(path := self._path(block, "moments"), moments)
         measured = {name: value for name, value in sensitivity.items() if 0 < value < math.inf}
         record = {"damage": measured, "digests": {path.name: file_digest(path)}}
         write_record(self._path(block, "json"), record)

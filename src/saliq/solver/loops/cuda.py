@@ -15,16 +15,16 @@ from saliq.core.cuda import compiler, driver
 from saliq.core.products import product
 from saliq.schemes.base import Grid, Scheme
 from saliq.solver import stacks
+from saliq.solver.loops import reference
 from saliq.solver.loops.gpu import extremes, kind_of, refit, residual, weighted_errors
 
 __all__ = ["extremes", "refine", "refit", "residual", "sweep", "weighted_errors"]
 
 NAME = "cuda"
 SWEEP_WIDTH = 128
-REFINED_WIDTHS = (16, 32, 64, 128)
 
 # As cuda.cu has them.
-LANES, THREADS, SHARED_BYTES = 32, 256, 55296
+LANES, THREADS, SHARED_BYTES, _WARP_ROWS = 32, 256, 55296, 16
 _ARGUMENTS = struct.Struct("7Q8q2i2f")
 
 Macros = tuple[tuple[str, int | str], ...]
@@ -39,8 +39,11 @@ def macros_of(scheme: Scheme, refined_width: int | None = None) -> Macros:
     macros["TABLE"] = ", ".join(map(str, scheme.table or [0]))
     if refined_width:
         _, _, mantissa, is_half = scheme.step_type
-        macros |= {"WIDTH": refined_width, "DROPPED": 0 if mantissa is None else 23 - mantissa}
-        macros |= {"IS_HALF": int(is_half), "REFITS": int(scheme.refits_steps)}
+        is_within_panel = SWEEP_WIDTH % refined_width == 0
+        macros["WIDTH"] = refined_width if is_within_panel else SWEEP_WIDTH
+        macros["REFITS"] = int(is_within_panel and scheme.refits_steps)
+        macros["DROPPED"] = 0 if mantissa is None else 23 - mantissa
+        macros["IS_HALF"] = int(is_half)
     return tuple(macros.items())
 
 
@@ -86,8 +89,19 @@ def sweep(
         launch(_ARGUMENTS.pack(*arguments, 0, 0))
 
 
+def can_refine(width: int, inputs: int) -> bool:
+    """Groups must lie within panels, or be whole rows."""
+    return width % _WARP_ROWS == 0 and (SWEEP_WIDTH % width == 0 or width == inputs)
+
+
+def _refit_rows(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: Scheme) -> None:
+    levels = scheme.levels(codes, grid.zeros)
+    pulls, responses, diagonal = moments @ errors, moments @ levels, stacks.diagonal(moments)
+    reference.refit(pulls, levels, responses, diagonal, grid.steps[..., 0, :], errors, scheme)
+
+
 def refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: Scheme) -> None:
-    """`refit` and `sweep` each group in turn. They have one of the `REFINED_WIDTHS`."""
+    """`refit` and `sweep` each group in turn."""
     *stack, inputs, outputs = errors.shape
     width = scheme.group_width(inputs)
     steps, zeros = grid.steps, grid.zeros.contiguous()
@@ -95,6 +109,8 @@ def refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: S
     of_errors, of_moments, of_grid, of_codes = strides
     if not (blocks := _blocks(errors)):
         return
+    if SWEEP_WIDTH % width:
+        _refit_rows(moments, errors, codes, grid, scheme)
     launch = launcher("refine", macros_of(scheme, width), errors.device, blocks)
     least, most, *_ = scheme.step_type
     for start in range(0, inputs, SWEEP_WIDTH):

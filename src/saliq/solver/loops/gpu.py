@@ -12,10 +12,11 @@ from saliq.core.devices import has_fast_bfloat16
 from saliq.schemes.base import Scheme
 from saliq.schemes.ggml import NONLINEAR_LEVELS
 from saliq.solver import stacks
+from saliq.solver.loops import reference
 
 NAME = "triton"
 SWEEP_WIDTH = 128
-REFINED_WIDTHS = ()
+can_refine = reference.can_refine
 _TILE = 128
 _REFIT_TILE = 32
 _SWEEP_ROWS = _SWEEP_TILE = 16

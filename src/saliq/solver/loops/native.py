@@ -15,7 +15,6 @@ NAME = "c"
 _SOURCE = Path(__file__).with_suffix(".c")
 # Both as in the C source.
 SWEEP_WIDTH = 64
-REFINED_WIDTHS = ()
 _TILE = 64
 
 
@@ -96,6 +95,7 @@ def weighted_errors(
     return errors
 
 
+can_refine = reference.can_refine
 refit = reference.refit  # A few passes over one group: C would gain nothing.
 
 

@@ -11,7 +11,11 @@ from saliq.solver import stacks
 
 NAME = "pytorch"
 SWEEP_WIDTH = 32
-REFINED_WIDTHS = ()  # the groups for which a module has `refine`, which fuses `refit` and `sweep`
+
+
+def can_refine(width: int, inputs: int) -> bool:
+    """Whether the module's `refine` takes such groups. That fuses `refit` and `sweep`."""
+    return False
 
 
 def extremes(weight: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor]:

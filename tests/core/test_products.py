@@ -1,0 +1,12 @@
+import pytest
+import torch
+
+from saliq.core import products
+
+
+    left, right = torch.randn(2, 96, 64, device="cuda").bfloat16()
+    total = torch.randn(80, 80, device="cuda")
+    expected = total.clone()
+    expected[8:72, :64] -= (left.double().T @ right.double()).float()
+    products.add_product(total[8:72, :64], left.T, right, -1)
+    torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)
