@@ -4,6 +4,8 @@ import torch
 from saliq.core import products
 
 
+@pytest.mark.gpu
+def test_bfloat16_products_add_to_a_part_of_a_float32_total():
     left, right = torch.randn(2, 96, 64, device="cuda").bfloat16()
     total = torch.randn(80, 80, device="cuda")
     expected = total.clone()
