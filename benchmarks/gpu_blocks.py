@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import shutil
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -43,6 +44,7 @@ def measure(source, out, blocks, device, options):
         "whole run / blocks": round(whole / blocks, 3),
         "Fisher pass / blocks": round(sum(passes) / blocks, 3),
         "mean after the first": round(sum(seconds[1:]) / max(1, blocks - 1), 3),
+        "median": round(statistics.median(seconds), 3),
         "blocks": [round(own, 2) for own in seconds],
         "kl": round(report["held_out"]["kl"], 5),
         "peak GiB": round(torch.cuda.max_memory_allocated() / 2**30, 1),

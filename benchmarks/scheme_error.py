@@ -84,7 +84,8 @@ def by_auto_round(args, tokenizer):
         seqlen=ROW_LENGTH,
         device_map=args.device,
         low_cpu_mem_usage=False,
-        **({} if SCHEMES[args.scheme].inputs else {"act_bits": 16}) | args.options,
+        **({} if SCHEMES[args.scheme].inputs else {"act_bits": 16, "act_data_type": "float"})
+        | args.options,
     ).quantize()
     rounds_inputs = any(hasattr(module, "orig_layer") for module in model.modules())
     assert rounds_inputs == bool(SCHEMES[args.scheme].inputs)

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.consumers
 NAMES = get_args(SchemeName)
 
 
-def result(folder, family, scheme, dtype=torch.bfloat16, **options):
-    source = save_family(folder / "source", family, dtype, num_key_value_heads=4)
+def result(folder, family, scheme, dtype=torch.bfloat16, sizes=None, **options):
+    source = save_family(folder / "source", family, dtype, num_key_value_heads=4, **sizes or {})
     quantize(source, folder / "out", scheme=scheme, group_size=None, **options)
     return folder / "out"
 
@@ -98,7 +98,22 @@ def test_vllm_runs_8_bits(tmp_path, vllm, scheme):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("scheme", [*NAMES, "nvfp4a16,self_attn=fp8"])
 def test_vllm_runs_every_scheme_on_hopper(tmp_path, vllm, family, scheme):
-    assert_runs_in_vllm(vllm, result(tmp_path, family, scheme))
+    is_tiled = (family, scheme) == ("qwen3_moe", "w4afp8")
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256} if is_tiled else None
+    assert_runs_in_vllm(vllm, result(tmp_path, family, scheme, sizes=sizes))
+
+
+@pytest.mark.gpu
+def test_vllm_stops_at_narrow_w4afp8_experts_as_predicted(tmp_path, vllm):
+    folder = result(tmp_path, "qwen3_moe", "w4afp8", effort="rtn")
+    assert "divisible by 256" in vllm.observe(folder, IDS)["error"]
+    assert not verdict(folder, "vllm")["loads"]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"])
+@pytest.mark.parametrize("scheme", ["w8a8,self_attn=fp8", "fp8,self_attn=w8a8"])
+def test_vllm_gives_fused_layers_their_own_scheme(tmp_path, vllm, family, scheme):
+    assert_runs_in_vllm(vllm, result(tmp_path, family, scheme, effort="rtn"))
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ GPU = torch.cuda.is_available()
 SCHEME = IntegerScheme(4)
 # Inputs, outputs and group width: tile edges, an odd width, and one group to a row.
 SHAPES = [(64, 64, 32), (96, 136, 48), (72, 8, 72)]
+WIDE = (512, 8, 256)
 
 
 # Without a GPU, Triton's interpreter runs the kernels.
@@ -42,7 +43,7 @@ def problem(inputs, outputs, width):
     return weight, grid.candidates(weight, IntegerScheme(4, width))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*SHAPES, WIDE])
 def test_extremes(fused, shape):
     loops, device = fused
     weight, _ = problem(*shape)
@@ -61,7 +62,7 @@ def test_residual(fused, shape):
     torch.testing.assert_close(actual.cpu(), reference.residual(*given, SCHEME))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [*SHAPES, WIDE])
 def test_weighted_errors(fused, shape):
     loops, device = fused
     weight, grids = problem(*shape)

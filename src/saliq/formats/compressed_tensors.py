@@ -26,7 +26,14 @@ from saliq.formats.name_patterns import (
     matching,
     pattern_within,
 )
-from saliq.formats.vllm_names import as_run, experts_of, head_as_run, is_embeddings, leaf
+from saliq.formats.vllm_names import (
+    as_prefixed,
+    as_run,
+    experts_of,
+    head_as_run,
+    is_embeddings,
+    leaf,
+)
 from saliq.schemes.affine import Affine
 from saliq.schemes.base import Scheme
 
@@ -37,6 +44,8 @@ _MIXED = "mixed-precision"
 _EMBEDDING = "Embedding"
 _HEAD = "lm_head"
 _ALL_EXPERTS = r"re:.*\.experts\.\d+\."
+# All of a name before the module that owns the blocks. vLLM renames that part in multimodal models.
+_BLOCK_OWNER = re.compile(r"^(?:.*?\.)??(?=\w+\.\w+\.\d+\.)")
 # vLLM judges a module of experts by these.
 _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
@@ -83,6 +92,18 @@ def _expert_targets(schemes: Schemes) -> dict[str, Scheme]:
             from_block_list = re.sub(r"^(?:.*?\.)??(?=\w+\.\d+\.)", "", module)
             targets[rf"re:{ANY_PREFIX}{re.escape(from_block_list)}\.\d+\."] = schemes[names[0]]
     return targets
+
+
+def _fused_targets(names: Names) -> list[str]:
+    """vLLM 0.26 takes a fused layer for any `Linear`, unless a target has its own name."""
+    fused = {as_run(name): name for name in sorted(names) if as_run(name) != name}
+    # transformers takes a pattern that mentions experts to be for the routed ones.
+    listed = [name for name in fused if "experts" in name]
+    if not (rest := [name for name in fused if name not in listed]):
+        return listed
+    # It also warns of each target that matches nothing, so one stored layer goes with the rest.
+    ends = [*(_BLOCK_OWNER.sub("", as_prefixed(name), 1) for name in rest), fused[rest[0]]]
+    return [*listed, f"re:{ANY_PREFIX}({'|'.join(map(re.escape, ends))})$"]
 
 
 def _ignored(packed: Names, floats: Names) -> list[str]:
@@ -160,6 +181,9 @@ class CompressedTensors(Format):
     ) -> dict[str, Any]:
         experts = {name: named.get(name, scheme) for name in packed if experts_of(name)}
         targets = {"Linear": scheme} | {n: own for n, own in named.items() if n not in experts}
+        for own in dict.fromkeys(targets.values()).keys() - {scheme}:
+            names = [name for name in named if targets.get(name) == own]
+            targets |= dict.fromkeys(_fused_targets(names), own)
         if _HEAD in named:
             targets[head_as_run(_HEAD, packed)] = named[_HEAD]
         if table := next(filter(is_embeddings, named), None):

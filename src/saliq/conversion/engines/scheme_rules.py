@@ -27,6 +27,7 @@ _GPUS = {
     "w8a8": "on CPUs, and on GPUs before Blackwell",
     "w4afp8": "only on Hopper, and in bfloat16",
 }
+_W4AFP8_EXPERT_TILE = 256
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _FIRST_OF_FUSED = ("q_proj", "k_proj", "gate_proj", "w1", "q_a_proj")
 
@@ -74,6 +75,13 @@ def _unaligned(check: EngineCheck) -> Iterator[str]:
             yield layer
 
 
+def _untiled_experts(check: EngineCheck) -> Iterator[str]:
+    for layer, scheme in check.packed.schemes.items():
+        is_w4afp8_expert = isinstance(scheme, Int4ForFp8) and experts_of(layer)
+        if is_w4afp8_expert and check.packed.layers[layer][1] % _W4AFP8_EXPERT_TILE:
+            yield layer
+
+
 def _unshared_scales(check: EngineCheck) -> list[str]:
     packed = check.packed
     layers = [layer for layer, scheme in packed.schemes.items() if isinstance(scheme, Nvfp4)]
@@ -94,6 +102,12 @@ def in_vllm(check: EngineCheck) -> Iterator[Finding]:
             f"Its kernels need outputs in multiples of 128, unlike those of {some(unaligned)}."
         )
         yield Finding(problem, check.quantize())
+    if untiled := [*_untiled_experts(check)]:
+        problem = (
+            f"Its w4afp8 experts need inputs in multiples of {_W4AFP8_EXPERT_TILE}, unlike those "
+            f"of {some(untiled)}."
+        )
+        yield Finding(problem, check.quantize("--scheme", "fp8"))
     if unshared := _unshared_scales(check):
         problem = f"It gives fused layers one global scale, but they differ in {some(unshared)}."
         yield Finding(problem, check.quantize("--scheme", "nvfp4a16"))

@@ -17,7 +17,7 @@ from saliq.solver.loops import reference
 NAME = "triton"
 SWEEP_WIDTH = 128
 can_refine = reference.can_refine
-_TILE = 128
+_TILE = _PART = 128
 _REFIT_TILE = 32
 _SWEEP_ROWS = _SWEEP_TILE = 16
 _TABLE = tl.constexpr(NONLINEAR_LEVELS)
@@ -326,7 +326,15 @@ def _sweep(
         tl.debug_barrier()  # Other threads read these misses.
 
 
+def _parts(width: int) -> int:
+    """A program goes through a group's inputs one by one, so a wide group is shared out."""
+    return width // _PART if width % _PART == 0 else 1
+
+
 def extremes(weight: Tensor, scales: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    if (parts := _parts(width)) > 1:
+        lows, highs = (ends.unflatten(1, (-1, parts)) for ends in extremes(weight, scales, _PART))
+        return lows.amin(2), highs.amax(2)
     inputs, outputs = weight.shape
     count, groups = len(scales), inputs // width
     lows, highs = (weight.new_empty(count, groups, outputs) for _ in range(2))
@@ -352,6 +360,12 @@ def weighted_errors(
     weight: Tensor, importance: Tensor, steps: Tensor, zeros: Tensor, scheme: Scheme
 ) -> Tensor:
     count, groups, outputs = steps.shape
+    if (parts := _parts(len(weight) // groups)) > 1:
+        steps, zeros = (
+            t[:, :, None].expand(-1, -1, parts, -1).flatten(1, 2) for t in (steps, zeros)
+        )
+        errors = weighted_errors(weight, importance, steps, zeros, scheme)
+        return errors.unflatten(1, (groups, parts)).sum(2)
     errors = steps.new_empty(steps.shape)
     tensors = [tensor.contiguous() for tensor in (weight, importance, steps, zeros)]
     at_once = 8
