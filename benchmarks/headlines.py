@@ -33,18 +33,13 @@ def _error():
 
 
 def _block():
-    blocks = table("quantize-gpu-blocks")
-    ours, theirs = (
-        f"{blocks.cell(tool, '8B')} s for {blocks.cell(tool, 'Rows')} rows"
-        for tool in ("saliq", "AutoAWQ")
-    )
-    gpu = blocks.cell("saliq", "GPU")
-    if gpu != blocks.cell("AutoAWQ", "GPU"):
+    ours, others = table("quantize-gpu-schemes"), table("quantize-gpu-blocks")
+    if not ours.hardware.endswith(gpu := others.cell("AutoAWQ", "GPU")):
         raise ValueError("A headline compares tools on the same GPU.")
     return [
         f"[Quantizing]({PAGE}#time-on-a-gpu) an 8B block, {gpu}",
-        f"{ours}, `--effort fast`",
-        f"{theirs}, AutoAWQ",
+        f"{ours.cell('None: int4', 'Both')} s for 128 rows",
+        f"{others.cell('AutoAWQ', '8B')} s for {others.cell('AutoAWQ', 'Rows')} rows, AutoAWQ",
     ]
 
 

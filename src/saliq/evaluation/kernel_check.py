@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from saliq.core.errors import first_line
+from saliq.core.version import __version__
 from saliq.kernels import choice
 from saliq.kernels.spec import Kernel, MatmulSpec
 from saliq.kernels.weight import KernelWeight, prepare, stack
@@ -148,7 +148,7 @@ def trials(device: torch.device, dtype: torch.dtype, workload: Workload) -> Iter
 
 def machine(device: torch.device) -> dict[str, str]:
     """What the kernels depend on. It names no person, host or path."""
-    found = {"saliq": version("saliq"), "torch": torch.__version__}
+    found = {"saliq": __version__, "torch": torch.__version__}
     found["system"] = f"{platform.system()} {platform.machine()}"
     if device.type != "cuda":
         vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()

@@ -71,7 +71,7 @@ class Scheme(ABC):
     # It holds every storable step exactly.
     step_dtype: ClassVar[torch.dtype] = torch.float32
     zero_dtype: ClassVar[torch.dtype] = torch.uint8
-    # Whether the solver's loops in C and Triton compute this scheme. Its PyTorch loops take any.
+    # Whether the solver's compiled loops compute this scheme. Its PyTorch loops take any.
     has_fused_loops: ClassVar[bool] = False
     # Whether a group's step may change by itself, once the grid is `settled`.
     refits_steps: ClassVar[bool] = True
