@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 from benchmarks import pages
-from benchmarks.result_files import RESULTS
+from benchmarks.result_files import RESULTS, table
 from saliq.cli import app
 
 ROOT = Path(__file__).parents[2]
@@ -94,6 +94,18 @@ def test_the_architecture_has_every_folder_and_only_real_classes():
 def test_the_figures_are_those_of_the_result_files():
     stale = [path.name for path, text in pages.files().items() if text_of(path) != text]
     assert stale == [], "Run `python -m benchmarks.pages`."
+
+
+def test_the_table_of_schemes_has_the_measured_ratios():
+    ours = [row for row in table("error-schemes").rows if row[1] == "saliq"]
+    measured = {row[0].split(",")[0]: round(row[2] / ours[0][2], 1) for row in ours[1:]}
+    rows = [line.split("|") for line in text_of(ROOT / "docs/schemes.md").splitlines()]
+    stated = {
+        name[0]: row[4].strip()
+        for row in rows
+        if len(row) == 9 and row[4].strip() and (name := re.search("`.+?`", row[2]))
+    }
+    assert stated == {name: str(ratio) for name, ratio in measured.items()}
 
 
 def test_every_result_file_is_shown():

@@ -9,7 +9,6 @@ BEST = Effort(
     scales_groups=True,
     scales_experts=True,
     input_feedback=True,
-    first_token_share=STANDARD.first_token_share,
     sweeps=4,
     output_feedback_turns=16,
     model_gradients=True,
