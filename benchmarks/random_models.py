@@ -24,6 +24,16 @@ def _llama(hidden, intermediate, heads):
 SHAPES = {
     "small": _llama(512, 1536, 8),
     "8B": _llama(4096, 14336, 32),
+    "Llama-2-7B": ("llama", {"intermediate_size": 11008, "max_position_embeddings": 4096}),
+    "Qwen2-7B": (
+        "qwen2",
+        {
+            "hidden_size": 3584,
+            "intermediate_size": 18944,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+        },
+    ),
     "70B": _llama(8192, 28672, 64),
     "405B": _llama(16384, 53248, 128),
     "Falcon-40B": (
@@ -52,14 +62,14 @@ SHAPES = {
 }
 
 
-def _random_tensor(shape, random):
+def random_tensor(shape, random, dtype=torch.bfloat16):
     noise = torch.randn(shape, device=random.device, generator=random)
     if len(shape) == 1:
-        return (0.5 * noise).exp().bfloat16().cpu()
+        return (0.5 * noise).exp().to(dtype).cpu()
     # Independent channels would spare a run the rounding in turns that real layers get.
     for axis in (-2, -1):
         noise += noise.roll(1, axis)
-    return noise.mul_(0.01).bfloat16().cpu()
+    return noise.mul_(0.01).to(dtype).cpu()
 
 
 def _shards(tensors):
@@ -80,10 +90,10 @@ def write_tokenizer(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_file=file, eos_token=END).save_pretrained(folder)
 
 
-def write_model(folder, shape, blocks, device, vocabulary=VOCABULARY):
+def write_model(folder, shape, blocks, device, vocabulary=VOCABULARY, dtype=torch.bfloat16):
     family, sizes = SHAPES[shape]
     config = transformers.AutoConfig.for_model(
-        family, **sizes, num_hidden_layers=blocks, vocab_size=vocabulary, dtype="bfloat16"
+        family, **sizes, num_hidden_layers=blocks, vocab_size=vocabulary, dtype=dtype
     )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -94,7 +104,7 @@ def write_model(folder, shape, blocks, device, vocabulary=VOCABULARY):
 
     def write(number):
         random = torch.Generator(device).manual_seed(number)
-        tensors = {key: _random_tensor(size, random) for key, size in shards[number].items()}
+        tensors = {key: random_tensor(size, random, dtype) for key, size in shards[number].items()}
         save_file(tensors, folder / f"model-{number}.safetensors", metadata={"format": "pt"})
 
     with ThreadPoolExecutor(6) as pool:
