@@ -1,5 +1,6 @@
 """Gradients in a block, the Fisher pass, and what rests on it: --effort best and --target-bits."""
 
+import json
 import re
 from dataclasses import replace
 
@@ -8,9 +9,11 @@ import torch
 from crashes import Stored, ctrl_c_once_written, exhaust_memory
 from runs import ROWS, divergence, quantize, weight_bytes
 from tiny import save_tiny, tiny_model
+from torch.nn.modules.module import register_module_forward_hook
 
 import saliq
 from saliq.quantization.inspection import inspect
+from saliq.quantization.memory.chunking import Chunking
 from saliq.quantization.memory.gradient_footprint import GradientFootprint
 from saliq.quantization.sensitivity import fisher_pass, gradients, output_moments
 from saliq.recipe.efforts import BEST, EFFORTS
@@ -119,6 +122,20 @@ def test_so_does_a_run_whose_memory_runs_out_in_it(source, out, monkeypatch, cap
     assert "too tight for the pass" in capsys.readouterr().err
 
 
+def test_batching_the_rows_hardly_changes_the_moments(source, tmp_path, monkeypatch):
+    found, real = [], fisher_pass.FisherPass.moments
+    monkeypatch.setattr(
+        fisher_pass.FisherPass, "moments", lambda *given: found.append(real(*given)) or found[-1]
+    )
+    monkeypatch.setattr("saliq.core.products.has_fast_bfloat16", lambda _: False)
+    quantize(source, tmp_path / "together")
+    together, found = found, []
+    monkeypatch.setattr(Chunking, "gradient_tokens", 1)
+    quantize(source, tmp_path / "alone")
+    assert any(together)
+    torch.testing.assert_close(together, found, rtol=0.02, atol=0.01)
+
+
 def test_the_default_resumes_in_the_fisher_pass(source, out, unbroken, capsys):
     with ctrl_c_once_written("survey/streams.json"):
         quantize(source, out)
@@ -133,6 +150,20 @@ def test_without_gradients_through_the_model_each_blocks_own_are_taken(source, o
     monkeypatch.setattr(output_moments, "measure", lambda *given: found.append(1) or real(*given))
     quantize(source, out)
     assert len(found) == 3
+
+
+def test_a_head_that_cannot_run_backwards_does_not_stop_the_default(source, out):
+    def refuse(_gradient):
+        raise RuntimeError("The derivative is not implemented.")
+
+    def spoil(module, _, outputs):
+        if getattr(module, "out_features", None) == vocabulary and outputs.requires_grad:
+            refused.append(outputs.register_hook(refuse))
+
+    refused, vocabulary = [], json.loads((source / "config.json").read_text())["vocab_size"]
+    with register_module_forward_hook(spoil):
+        report = quantize(source, out)
+    assert refused and len(report["layers"]) == 21
 
 
 def test_a_change_that_does_harm_is_not_kept(source, out, unbroken, monkeypatch):

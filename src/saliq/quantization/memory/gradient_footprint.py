@@ -107,4 +107,6 @@ class GradientFootprint:
         """Each block's inputs give way to its bands. Two sets of gradients are kept."""
         states = 2 * self._fisher_tokens * self._hidden
         bands = max(map(self.stored_bands_bytes, self._blocks))
-        return self._depth * max(states, bands) + 4 * states
+        baseline = self._effort.baseline  # It keeps the bands of a pass of its own.
+        kept = bands if baseline and baseline.fisher_rows and not self._measures_sensitivity else 0
+        return self._depth * (max(states, bands) + kept) + 4 * states

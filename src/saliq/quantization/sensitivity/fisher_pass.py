@@ -43,6 +43,7 @@ from saliq.quantization.sensitivity.gradients import (
     GradientTape,
     NoGradientError,
     Tap,
+    objections_of_autograd,
     pulled_back,
 )
 from saliq.quantization.sensitivity.meter import SensitivityMeter
@@ -217,13 +218,16 @@ class FisherPass:
         # Each row has its own, so that it hardly matters how they are batched.
         randoms = [torch.Generator(self._device).manual_seed(row) for row in rows]
         watching = self._at_head.watching_head() if self._at_head else contextlib.nullcontext()
-        with torch.enable_grad(), watching:
-            given, leaf = _with_stand_in(output, first_tensor(output))
-            logits = getattr(cast(Finished, batch.forwards[0].resume(given)).output, "logits", None)
-        if logits is None or not logits.requires_grad:
-            return torch.randn(leaf.shape, generator=randoms[0], device=self._device)
-        change = torch.cat([*map(_random_change, logits.chunk(len(rows)), randoms)])
-        return pulled_back(logits, change, leaf)[0]
+        with contextlib.suppress(NoGradientError), objections_of_autograd():
+            with torch.enable_grad(), watching:
+                given, leaf = _with_stand_in(output, first_tensor(output))
+                finished = cast(Finished, batch.forwards[0].resume(given))
+            logits = getattr(finished.output, "logits", None)
+            if logits is not None and logits.requires_grad:
+                change = torch.cat([*map(_random_change, logits.chunk(len(rows)), randoms)])
+                return pulled_back(logits, change, leaf)[0]
+        # Without predictions to go back from, every direction counts the same.
+        return torch.randn(first_tensor(output).shape, generator=randoms[0], device=self._device)
 
     def _through_block(
         self, forward: BlockForward, entry: Entering, gradient: Tensor, tap: Tap

@@ -26,6 +26,17 @@ class NoGradientError(Exception):
     """The model's code cannot be run backwards."""
 
 
+@contextlib.contextmanager
+def objections_of_autograd() -> Iterator[None]:
+    """Raises `NoGradientError` for them."""
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise NoGradientError(str(error)) from error
+
+
 def pulled_back(outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
     """On this thread: autograd's own would need another cuBLAS workspace, and warn of it."""
     with torch.autograd.set_multithreading_enabled(False):
@@ -104,12 +115,8 @@ class GradientTape:
             )
             if forward.device.type == "cuda":  # The fused kernels sum gradients in no fixed order.
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            try:
+            with objections_of_autograd():
                 yield
-            except RuntimeError as error:
-                if is_out_of_memory(error):
-                    raise
-                raise NoGradientError(str(error)) from error
 
     def rewind(self, outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         """Returns the gradient at `leaves`."""
