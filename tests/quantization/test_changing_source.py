@@ -6,13 +6,14 @@ import shutil
 import peft
 import pytest
 import transformers
-from crashes import Stored, once_written
+from crashes import Stored
 from runs import edit_tensors, quantize, weight_bytes
 from tiny_vila import save_tiny_vila
 
 import saliq
 from saliq.conversion.staging import Staging
 from saliq.quantization import job
+from saliq.quantization.sensitivity.fisher_pass import FisherPass
 
 
 @pytest.fixture
@@ -96,13 +97,11 @@ def test_before_and_after_the_blocks(source, live, other, out, unbroken, monkeyp
 
 
 @pytest.mark.slow
-def test_during_the_fisher_pass(source, live, other, tmp_path, out):
+def test_during_the_fisher_pass(source, live, other, tmp_path, out, monkeypatch):
     options = {"target_bits": 4.0, "effort": "awq", "samples": 2}
     quantize(source, tmp_path / "whole", **options)
-    with (
-        once_written("found-00002.json", lambda: other.replace(live / other.name)),
-        pytest.raises(saliq.ModelError, match="changed during the run"),
-    ):
+    before(monkeypatch, FisherPass, "_go_back", lambda: other.replace(live / other.name), call=1)
+    with pytest.raises(saliq.ModelError, match="changed during the run"):
         quantize(live, out, **options)
     assert [path.name for path in out.rglob("found-*.json")] == ["found-00002.json"]
     restore(source, live)
