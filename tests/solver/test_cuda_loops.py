@@ -20,7 +20,7 @@ from saliq.solver.loops import loops_for, reference
 from saliq.solver.statistics import Statistics
 
 pytest.importorskip("triton")
-from saliq.solver.loops import cuda
+from saliq.solver.loops import gpu_cuda as cuda
 
 GPU = torch.cuda.is_available()
 pytestmark = pytest.mark.gpu if GPU else pytest.mark.slow

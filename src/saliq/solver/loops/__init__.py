@@ -28,17 +28,17 @@ def _gpu_loops(device: torch.device) -> ModuleType:
 
 
 def _cuda_loops(ones: torch.Tensor) -> ModuleType | None:
-    from saliq.solver.loops import cuda
+    from saliq.solver.loops import gpu_cuda
 
     groups, codes = ones[0].long() - 1, ones.to(torch.uint8)
     try:
-        cuda.sweep(ones.clone(), ones, ones, ones[:1], ones[:1], groups, codes, IntegerScheme())
+        gpu_cuda.sweep(ones.clone(), ones, ones, ones[:1], ones[:1], groups, codes, IntegerScheme())
     except torch.OutOfMemoryError:
         raise
     except (OSError, RuntimeError) as error:  # NVRTC may be absent, or older than the GPU.
         logger.warning("CUDA C++ does not work here (%s), so solving is slower.", first_line(error))
         return None
-    return cuda
+    return gpu_cuda
 
 
 @functools.cache

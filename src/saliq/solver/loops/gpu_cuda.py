@@ -23,7 +23,7 @@ __all__ = ["extremes", "refine", "refit", "residual", "sweep", "weighted_errors"
 NAME = "cuda"
 SWEEP_WIDTH = 128
 
-# As cuda.cu has them.
+# As gpu_cuda.cu has them.
 LANES, THREADS, SHARED_BYTES, _WARP_ROWS = 32, 256, 55296, 16
 _ARGUMENTS = struct.Struct("7Q8q2i2f")
 
