@@ -17,7 +17,7 @@ from saliq.solver import cholesky, stacks
 from saliq.solver.replay import Rounding, repeated
 
 _DAMPING, _MEAN_DAMPING = 0.4, 0.02
-_TRIED_DAMPINGS = (0.15, 0.4, 1.2)
+_TRIED_DAMPINGS, _FINE_DAMPINGS = (0.15, 0.4, 1.2), (0.1, 0.2, 0.4, 0.8)
 # The held-out cost, as a share of that of independent outputs, under which a band is used.
 _WORTHWHILE = 0.98
 _HEAD_UNIT = 64
@@ -118,7 +118,9 @@ def _held_out_costs(
     return costs * stacks.diagonal(held_out).sum(-1) / plain.clamp_(min=1e-30)
 
 
-def confirmed(linears: list[Tensor], turns: int, is_tuned: bool = False) -> list[Tensor | None]:
+def confirmed(
+    linears: list[Tensor], turns: int, is_tuned: bool = False, is_fine: bool = False
+) -> list[Tensor | None]:
     """The moments of the bands in which feedback learned on one half of the tokens helps the other.
 
     `linears` have `[2, bands, width, width]` of one width, and are used up. The other bands keep
@@ -128,7 +130,7 @@ def confirmed(linears: list[Tensor], turns: int, is_tuned: bool = False) -> list
     linears.clear()
     sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
     learned, held_out = halves.div_(sizes).nan_to_num_(0, 0, 0)
-    dampings = _TRIED_DAMPINGS if is_tuned else (_DAMPING,)
+    dampings = _FINE_DAMPINGS if is_fine else _TRIED_DAMPINGS if is_tuned else (_DAMPING,)
     costs, choices = _held_out_costs(learned, held_out, turns, dampings).min(0)
     helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
     moments = halves.mean(0)

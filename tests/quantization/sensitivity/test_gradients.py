@@ -38,7 +38,7 @@ def test_the_linears_before_attention_are_guided(source, out, monkeypatch):
 
 
 def test_the_fisher_passs_gradients_are_the_whole_models(source, out, monkeypatch):
-    def change(logits, _random):
+    def change(logits, *_):
         return logits.detach().cos()
 
     tapped = {}

@@ -7,6 +7,7 @@ forward is redone after an interruption; the way back goes on from the last stor
 
 import contextlib
 import functools
+import itertools
 import math
 import shutil
 import time
@@ -66,7 +67,7 @@ def _with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
     return tree_map_only(Tensor, lambda t: leaf.clone() if t is tensor else t, structure), leaf
 
 
-def _random_change(logits: Tensor, random: torch.Generator) -> Tensor:
+def _random_change(logits: Tensor, random: torch.Generator, is_thorough: bool = False) -> Tensor:
     """With the covariance `diag(p) - ppᵀ`. Random signs give it with less noise than labels do."""
     change = torch.empty_like(flat := logits.detach().flatten(0, -2))
     tokens, words = flat.shape
@@ -76,6 +77,8 @@ def _random_change(logits: Tensor, random: torch.Generator) -> Tensor:
     pieces = (tensor.split(_TOKENS_AT_ONCE) for tensor in (change, flat, of_tokens, windows))
     for part, own, sign, window in zip(*pieces, strict=True):
         chances = own.softmax(-1)
+        if is_thorough:
+            window = torch.empty_like(part).bernoulli_(0.5, generator=random).mul_(2).sub_(1)
         torch.sqrt(chances, out=part).mul_(window).mul_(sign)
         part.addcmul_(chances, part.sum(-1, keepdim=True), value=-1)
     return change.view(logits.shape)
@@ -224,7 +227,10 @@ class FisherPass:
                 finished = cast(Finished, batch.forwards[0].resume(given))
             logits = getattr(finished.output, "logits", None)
             if logits is not None and logits.requires_grad:
-                change = torch.cat([*map(_random_change, logits.chunk(len(rows)), randoms)])
+                thorough = itertools.repeat(self._effort.is_fisher_thorough)
+                change = torch.cat(
+                    [*map(_random_change, logits.chunk(len(rows)), randoms, thorough)]
+                )
                 return pulled_back(logits, change, leaf)[0]
         # Without predictions to go back from, every direction counts the same.
         return torch.randn(first_tensor(output).shape, generator=randoms[0], device=self._device)
@@ -281,7 +287,7 @@ class FisherPass:
             if self._effort.model_gradients:
                 plain = [n for g in forward.groups if not g.is_routed for n in g.consumers]
                 guided = [name for name in plain if name not in forward.experts]
-                attended = attended_linears(forward)
+                attended = [] if self._effort.is_fisher_thorough else attended_linears(forward)
             moments, meter = GradientMoments(forward, guided, MODEL_BAND), None
             if self._plan.measures_sensitivity:
                 meter = SensitivityMeter(forward, self._plan.measured_scheme, self._effort)

@@ -158,8 +158,8 @@ class GradientMoments:
         found: dict[str, Tensor | None] = dict.fromkeys(self._sums)
         for names in self._tried_together():
             linears = [self._sums.pop(name) for name in names]
-            turns, is_tuned = effort.output_feedback_turns, effort.model_gradients
-            found |= zip(names, output_feedback.confirmed(linears, turns, is_tuned), strict=True)
+            how = effort.output_feedback_turns, effort.model_gradients, effort.is_fisher_thorough
+            found |= zip(names, output_feedback.confirmed(linears, *how), strict=True)
         return {name: moments for name, moments in found.items() if moments is not None}
 
     def _tried_together(self) -> list[list[str]]:

@@ -36,6 +36,8 @@ class Effort:
     block_gradients: bool = False  # from each block's own attention
     model_gradients: bool = False  # from the Fisher pass
     fisher_rows: int = 0  # of that pass
+    # Whether that draws a sign for every logit, counts rows' first tokens, and tunes more finely.
+    is_fisher_thorough: bool = False
     # Whether each block's own gradients will do, where the Fisher pass cannot run or does not pay.
     may_take_one_pass: bool = False
 

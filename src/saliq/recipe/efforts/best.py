@@ -13,5 +13,6 @@ BEST = Effort(
     output_feedback_turns=16,
     model_gradients=True,
     fisher_rows=128,  # A band's moments need more tokens than a layer's sensitivity does.
+    is_fisher_thorough=True,
     baseline=STANDARD,
 )
