@@ -7,7 +7,7 @@ from saliq.quantization.plan.widths import Claim, allocate
 from saliq.recipe.efforts import BEST
 from saliq.schemes.integer import IntegerScheme
 from saliq.solver import cholesky, output_feedback
-from saliq.solver.output_feedback import Bands
+from saliq.solver.output_feedback import COARSE_DAMPINGS, ONE_DAMPING, Bands
 from saliq.solver.solve import solve
 from saliq.solver.statistics import Accumulator
 
@@ -21,7 +21,8 @@ def gradient_halves(shared):
 
 
 def confirmed(halves, turns, is_tuned=False):
-    return output_feedback.confirmed([halves], turns, is_tuned)[0]
+    dampings = COARSE_DAMPINGS if is_tuned else ONE_DAMPING
+    return output_feedback.confirmed([halves], turns, dampings)[0]
 
 
 def solved(all_bands, at_once=None):
@@ -81,7 +82,7 @@ def test_linears_that_are_tried_together_get_what_they_would_alone():
     linears = [gradient_halves(True), gradient_halves(False), gradient_halves(True)[:, 1:] ** 3]
     alone = [confirmed(halves, 6, is_tuned=True) for halves in linears]
     assert [moments is None for moments in alone] == [False, True, False]
-    torch.testing.assert_close(output_feedback.confirmed(linears, 6, is_tuned=True), alone)
+    torch.testing.assert_close(output_feedback.confirmed(linears, 6, COARSE_DAMPINGS), alone)
 
 
 @pytest.mark.parametrize("edges", [(0, 5, 11, 16), (0, 0, 1, 1, 16), (0, 16)])

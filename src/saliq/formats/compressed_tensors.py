@@ -181,7 +181,7 @@ class CompressedTensors(Format):
     ) -> dict[str, Any]:
         experts = {name: named.get(name, scheme) for name in packed if experts_of(name)}
         targets = {"Linear": scheme} | {n: own for n, own in named.items() if n not in experts}
-        for own in dict.fromkeys(targets.values()).keys() - {scheme}:
+        for own in set(targets.values()) - {scheme}:
             names = [name for name in named if targets.get(name) == own]
             targets |= dict.fromkeys(_fused_targets(names), own)
         if _HEAD in named:

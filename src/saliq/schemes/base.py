@@ -29,6 +29,11 @@ class StepType(NamedTuple):
     mantissa: int | None  # bits, if fewer than float32 has
     is_half: bool = False  # whether float16 must hold them too
 
+    @property
+    def dropped_bits(self) -> int:
+        """Of float32's mantissa."""
+        return 0 if self.mantissa is None else 23 - self.mantissa
+
     def nearest(self, steps: Tensor) -> Tensor:
         steps = steps.clamp(self.least, self.most)
         if self.mantissa == _BFLOAT16_MANTISSA:

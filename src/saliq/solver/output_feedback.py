@@ -17,7 +17,7 @@ from saliq.solver import cholesky, stacks
 from saliq.solver.replay import Rounding, repeated
 
 _DAMPING, _MEAN_DAMPING = 0.4, 0.02
-_TRIED_DAMPINGS, _FINE_DAMPINGS = (0.15, 0.4, 1.2), (0.1, 0.2, 0.4, 0.8)
+ONE_DAMPING, COARSE_DAMPINGS, FINE_DAMPINGS = (_DAMPING,), (0.15, 0.4, 1.2), (0.1, 0.2, 0.4, 0.8)
 # The held-out cost, as a share of that of independent outputs, under which a band is used.
 _WORTHWHILE = 0.98
 _HEAD_UNIT = 64
@@ -99,7 +99,7 @@ def _probes(width: int, device: torch.device) -> Tensor:
 
 
 def _held_out_costs(
-    learned: Tensor, held_out: Tensor, turns: int, dampings: Sequence[float] = (_DAMPING,)
+    learned: Tensor, held_out: Tensor, turns: int, dampings: Sequence[float] = ONE_DAMPING
 ) -> Tensor:
     """`[dampings, bands]`"""
     order = _loudest_first(learned)
@@ -119,18 +119,17 @@ def _held_out_costs(
 
 
 def confirmed(
-    linears: list[Tensor], turns: int, is_tuned: bool = False, is_fine: bool = False
+    linears: list[Tensor], turns: int, dampings: Sequence[float] = ONE_DAMPING
 ) -> list[Tensor | None]:
     """The moments of the bands in which feedback learned on one half of the tokens helps the other.
 
     `linears` have `[2, bands, width, width]` of one width, and are used up. The other bands keep
-    only their diagonals. If `is_tuned`, each diagonal is set for the damping that helps most.
+    only their diagonals. Each diagonal is set for the one of `dampings` that helps most.
     """
     counts, halves = [own.shape[1] for own in linears], torch.cat(linears, 1)
     linears.clear()
     sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
     learned, held_out = halves.div_(sizes).nan_to_num_(0, 0, 0)
-    dampings = _FINE_DAMPINGS if is_fine else _TRIED_DAMPINGS if is_tuned else (_DAMPING,)
     costs, choices = _held_out_costs(learned, held_out, turns, dampings).min(0)
     helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
     moments = halves.mean(0)
@@ -168,7 +167,7 @@ def _joined(all_bands: Sequence[Bands]) -> Iterator[Bands]:
 class _Schedule:
     def __init__(self, bands: Bands, aim: Tensor, turns: int) -> None:
         order = _loudest_first(bands.moments)
-        (self._coupling,) = _coupling(bands.moments, order, turns, [_DAMPING])
+        (self._coupling,) = _coupling(bands.moments, order, turns, ONE_DAMPING)
         starts = torch.arange(bands.start, bands.stop, bands.width, device=order.device)
         self._outputs = order + starts[:, None]
         self._turns = _turns(bands.width, turns)

@@ -1,6 +1,6 @@
 """Rounding many equal sets of outputs on a GPU, for the price of launching one.
 
-A turn is thousands of small kernels, which take longer to launch than to run.
+A turn is hundreds of small kernels, which take longer to launch than to run.
 """
 
 import contextlib

@@ -1,13 +1,12 @@
 """One pass through the original model and back, to learn which errors its predictions feel.
 
 The gradient that goes back is that of a random change of the logits, drawn so that its moments
-are the curvature of the KL (the Fisher information). One block is in memory at a time. The way
+are the curvature of the KL (the Fisher information). It goes one block at a time. The way
 forward is redone after an interruption; the way back goes on from the last stored gradients.
 """
 
 import contextlib
 import functools
-import itertools
 import math
 import shutil
 import time
@@ -227,10 +226,9 @@ class FisherPass:
                 finished = cast(Finished, batch.forwards[0].resume(given))
             logits = getattr(finished.output, "logits", None)
             if logits is not None and logits.requires_grad:
-                thorough = itertools.repeat(self._effort.is_fisher_thorough)
-                change = torch.cat(
-                    [*map(_random_change, logits.chunk(len(rows)), randoms, thorough)]
-                )
+                is_thorough = self._effort.is_fisher_thorough
+                by_row = zip(logits.chunk(len(rows)), randoms, strict=False)
+                change = torch.cat([_random_change(*row, is_thorough) for row in by_row])
                 return pulled_back(logits, change, leaf)[0]
         # Without predictions to go back from, every direction counts the same.
         return torch.randn(first_tensor(output).shape, generator=randoms[0], device=self._device)

@@ -123,6 +123,14 @@ class GradientTape:
         return pulled_back(outputs, gradient, *leaves, self._anchor)[:-1]
 
 
+def _dampings(effort: Effort) -> tuple[float, ...]:
+    if effort.is_fisher_thorough:
+        return output_feedback.FINE_DAMPINGS
+    return (
+        output_feedback.COARSE_DAMPINGS if effort.model_gradients else output_feedback.ONE_DAMPING
+    )
+
+
 class GradientMoments:
     """For each of some linears, those of the gradient within bands of outputs, in two halves."""
 
@@ -158,8 +166,10 @@ class GradientMoments:
         found: dict[str, Tensor | None] = dict.fromkeys(self._sums)
         for names in self._tried_together():
             linears = [self._sums.pop(name) for name in names]
-            how = effort.output_feedback_turns, effort.model_gradients, effort.is_fisher_thorough
-            found |= zip(names, output_feedback.confirmed(linears, *how), strict=True)
+            tried = output_feedback.confirmed(
+                linears, effort.output_feedback_turns, _dampings(effort)
+            )
+            found |= zip(names, tried, strict=True)
         return {name: moments for name, moments in found.items() if moments is not None}
 
     def _tried_together(self) -> list[list[str]]:

@@ -389,8 +389,8 @@ def refit(
     (layer_stride,) = set(map(stacks.layer_stride, (levels, responses, errors)))
     assert pulls.is_contiguous() and diagonal.stride(-1) == step.stride(-1) == 1
     strides = layer_stride, *((diagonal.stride(0), step.stride(0)) if stack else (0, 0))
-    least, most, mantissa, is_half = scheme.step_type
-    storable = least, most, 0 if mantissa is None else 23 - mantissa, is_half, scheme.refits_steps
+    kind = scheme.step_type
+    storable = kind.least, kind.most, kind.dropped_bits, kind.is_half, scheme.refits_steps
     _refit[triton.cdiv(outputs, _REFIT_TILE), math.prod(stack)](
         *tensors, *strides, width, outputs, *storable, 64, _REFIT_TILE
     )

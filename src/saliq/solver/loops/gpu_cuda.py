@@ -38,12 +38,11 @@ def macros_of(scheme: Scheme, refined_width: int | None = None) -> Macros:
     macros["SIGN"] = scheme.middle_code
     macros["TABLE"] = ", ".join(map(str, scheme.table or [0]))
     if refined_width:
-        _, _, mantissa, is_half = scheme.step_type
         is_within_panel = SWEEP_WIDTH % refined_width == 0
         macros["WIDTH"] = refined_width if is_within_panel else SWEEP_WIDTH
         macros["REFITS"] = int(is_within_panel and scheme.refits_steps)
-        macros["DROPPED"] = 0 if mantissa is None else 23 - mantissa
-        macros["IS_HALF"] = int(is_half)
+        macros["DROPPED"] = scheme.step_type.dropped_bits
+        macros["IS_HALF"] = int(scheme.step_type.is_half)
     return tuple(macros.items())
 
 
@@ -81,8 +80,11 @@ def sweep(
     assert inputs <= SWEEP_WIDTH and groups.dtype == torch.int64 and groups.stride(-1) == 1
     steps, zeros = steps.contiguous(), zeros.contiguous()
     tensors = targets, anchors, coupling, steps, zeros, groups, codes
-    assert all(t.stride()[-2:] == (outputs, 1) or outputs == 1 for t in (targets, anchors, codes))
-    strides = [t.stride(0) if stack else 0 for t in (*tensors[:4], groups, codes)]
+    of_targets, of_anchors, of_grid, of_codes = map(
+        stacks.layer_stride, (targets, anchors, steps, codes)
+    )
+    of_coupling, of_groups = (coupling.stride(0), groups.stride(0)) if stack else (0, 0)
+    strides = of_targets, of_anchors, of_coupling, of_grid, of_groups, of_codes
     arguments = *map(Tensor.data_ptr, tensors), *strides, *coupling.stride()[-2:], inputs, outputs
     if blocks := _blocks(targets):
         launch = launcher("sweep", macros_of(scheme), targets.device, blocks)
