@@ -12,17 +12,18 @@ from saliq.hf.paused_forward import PausedForward
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("heads", "key_heads"), [(6, 2), (3, 3), (4, 1)])
 @pytest.mark.parametrize("tokens", [1, 128, 301])
-def test_against_float64(heads, key_heads, tokens):
+def test_against_float64(heads, key_heads, tokens, device):
     query = torch.randn(2, tokens, heads, 24).transpose(1, 2)
     key, value = torch.randn(2, key_heads, tokens, 24) + 20, torch.randn(2, key_heads, tokens, 8)
     given = [tensor.double() for tensor in (query, key, value)]
     expected = functional.scaled_dot_product_attention(
         *given, is_causal=True, scale=0.3, enable_gqa=True
     )
-    found = tiled_attention.causal_attention(query, key, value, 0.3)
-    torch.testing.assert_close(found.double(), expected.transpose(1, 2), atol=2e-4, rtol=0)
+    found = tiled_attention.causal_attention(*(t.to(device) for t in (query, key, value)), 0.3)
+    torch.testing.assert_close(found.cpu().double(), expected.transpose(1, 2), atol=2e-4, rtol=0)
     assert all(map(torch.equal, given, (query.double(), key.double(), value.double())))
 
 

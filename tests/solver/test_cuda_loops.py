@@ -52,7 +52,7 @@ def rounded(weight, moments, scheme):
         (IntegerScheme(4, 128), (256, 40)),
         (IntegerScheme(4, 64, steps_fit_bfloat16=True), (2, 192, 33)),
         (IntegerScheme(4, 24), (2, 168, 33)),
-        (Affine(4, 32), (160, 40)),
+        (Affine(4, 32), (2, 416, 40)),
         (Int4ForFp8(), (256, 40)),
         (Nvfp4(global_scale=1024), (2, 144, 40)),
         (Mxfp4(), (160, 40)),
@@ -75,6 +75,7 @@ def test_a_weight_is_rounded_as_in_pytorch(emulated, monkeypatch, scheme, shape)
     expected = rounded(weight, moments, scheme)
 
     monkeypatch.setattr(rounding, "loops_for", lambda *_: cuda)
+    monkeypatch.setattr(cuda, "_STRETCH", 2 * cuda.SWEEP_WIDTH)
     if GPU:
         weight, moments = weight.cuda(), moments.cuda()
         assert loops_for(weight.device) is cuda

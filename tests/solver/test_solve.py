@@ -6,10 +6,12 @@ import torch
 from saliq.recipe.efforts import AWQ, RTN, STANDARD
 from saliq.schemes.base import Grid, Scheme
 from saliq.schemes.integer import IntegerScheme
+from saliq.schemes.named import SCHEMES
 from saliq.solver import cholesky, drift, rounding
 from saliq.solver.hessian import Hessian
+from saliq.solver.rounded_inputs import rounded_under
 from saliq.solver.scales import ScaleRules
-from saliq.solver.solve import error_energies, solve
+from saliq.solver.solve import choose_scale, error_energies, solve
 from saliq.solver.statistics import Accumulator, Statistics
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -88,7 +90,7 @@ def test_cholesky_across_panels(stack):
     root = torch.randn(*stack, 1100 if DEVICE == "cuda" else 400, 1200, device=DEVICE)
     matrix = root @ root.mT + 100 * torch.eye(root.shape[-2], device=DEVICE)
     values = torch.randn_like(matrix[..., :5]).contiguous()
-    solved = cholesky.solve_in_place(cholesky.factor(lambda _: matrix.clone()), values.clone())
+    solved = cholesky.solve_in_place(lambda _: matrix.clone(), values.clone())
     torch.testing.assert_close(matrix @ solved, values, atol=1e-3, rtol=0)
 
 
@@ -169,6 +171,22 @@ def test_scales_obey_ties_and_bounds(effort):
     scale = solve(weight, statistics_of(weight, tokens), SCHEME, effort, rules).scale.view(4, 32)
     assert (scale == scale[0]).all()
     assert scale.min() == 0.9 and 1.1 < scale.max() <= 1.2
+
+
+def test_the_diagonal_alone_finds_as_good_a_scale_for_rounded_inputs():
+    (weight, tokens), scheme = layer(), SCHEMES["w8a8"]
+    found, errors = [], []
+    for is_diagonal in (False, True):
+        accumulator = Accumulator(weight, torch.float32, with_sample=True, is_diagonal=is_diagonal)
+        accumulator.add(tokens, None, None)
+        found.append(statistics := accumulator.finish())
+        scale = choose_scale(weight, statistics, scheme, STANDARD, free(weight))
+        errors.append(
+            float(((rounded_under(scheme.inputs, scale, tokens) - tokens) @ weight).norm())
+        )
+    torch.testing.assert_close(found[1].moments, found[0].moments.diagonal().diag())
+    unscaled = float(((scheme.inputs.rounded(tokens) - tokens) @ weight).norm())
+    assert errors[1] < min(1.1 * errors[0], 0.6 * unscaled)
 
 
 def test_energies_are_those_of_the_outputs():

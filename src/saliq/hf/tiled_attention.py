@@ -1,6 +1,7 @@
-"""Causal attention as plain products, for processors on which PyTorch's own is slow.
+"""Causal attention in float32, where the way that transformers calls PyTorch's is slow.
 
-PyTorch's fused attention multiplies with the BLAS. Where oneDNN is twice as fast, so is this.
+On a CPU that multiplies with the BLAS; where oneDNN is twice as fast, so are plain products. On a
+GPU it writes out all the scores, unless each head has keys of its own.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from saliq.core.torch_compat import onednn_product
@@ -22,6 +24,10 @@ _SHORTEST_ROW = 256  # Below this, the calls cost more than they spare.
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
     """From `[rows, heads, tokens, width]` to `[rows, tokens, heads, width]`."""
     rows, key_heads, tokens, _ = key.shape
+    if query.is_cuda:
+        key, value = (t.repeat_interleave(query.shape[1] // key_heads, 1) for t in (key, value))
+        fused = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
+        return fused.transpose(1, 2).contiguous()
     queries = query.unflatten(1, (key_heads, -1)).transpose(2, 3).contiguous() * scaling
     key, value = key.contiguous(), value.contiguous()
     outputs = query.new_empty(rows, tokens, key_heads, queries.shape[3], value.shape[-1])
@@ -65,7 +71,7 @@ def tiled_attention() -> Iterator[None]:
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
         is_ours = current_role() is not None and not torch.is_grad_enabled()
-        is_float = all(t.is_cpu and t.dtype == torch.float32 for t in (query, key, value))
+        is_float = all(t.dtype == torch.float32 for t in (query, key, value))
         is_square = (len(query), query.shape[2]) == (len(key), key.shape[2])
         suits = is_float and is_square and query.shape[2] >= _SHORTEST_ROW and not more
         if not (is_ours and suits and _is_plainly_causal(module, attention_mask, options)):

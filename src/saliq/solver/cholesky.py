@@ -26,7 +26,8 @@ def _inverse(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
-def _factor_in_place(matrix: Tensor) -> bool:
+def _factor_in_place(matrix: Tensor, keeps_inverses: bool = False) -> bool:
+    """On a GPU, the corners on the diagonal can be left as their inverses."""
     failures = []
     for panel in _panels(matrix):
         done, below = slice(panel.start), slice(panel.stop, None)
@@ -37,8 +38,10 @@ def _factor_in_place(matrix: Tensor) -> bool:
         under = matrix[..., below, panel]
         if not matrix.is_cuda:
             under.copy_(torch.linalg.solve_triangular(corner.mT, under, upper=True, left=False))
-        elif under.numel():
-            under.copy_(under @ _inverse(corner).mT)
+        elif under.numel() or keeps_inverses:
+            under.copy_(under @ (inverse := _inverse(corner)).mT)
+            if keeps_inverses:
+                matrix[..., panel, panel] = inverse
         failures.append(failure)
     return not torch.stack(failures).any()
 
@@ -83,12 +86,12 @@ def block_factor(make: Callable[[float], Tensor], panels: Sequence[slice]) -> Te
     return _first_definite(make, functools.partial(_eliminate_in_place, filled))
 
 
-def solve_in_place(lower: Tensor, values: Tensor) -> Tensor:
-    """Replace `values` by `(L Lᵀ)⁻¹ values`."""
+def solve_in_place(make: Callable[[float], Tensor], values: Tensor) -> Tensor:
+    """Replace `values` by `make(1)⁻¹ values`. `make` is as above."""
+    # A GPU multiplies many times as fast as it substitutes.
+    lower = _first_definite(make, functools.partial(_factor_in_place, keeps_inverses=True))
     solve, panels = torch.linalg.solve_triangular, _panels(lower)
     corners = [lower[..., panel, panel] for panel in panels]
-    if lower.is_cuda:  # It multiplies many times as fast as it substitutes.
-        corners = [_inverse(corner) for corner in corners]
     for panel, corner in zip(panels, corners, strict=True):
         done, part = slice(panel.start), values[..., panel, :]
         add_product(part, lower[..., panel, done], values[..., done, :], -1)

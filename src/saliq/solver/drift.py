@@ -43,4 +43,4 @@ def corrected(weight: Tensor, statistics: Statistics) -> Tensor:
         stacks.diagonal(matrix).add_(ridge * (diagonal + floor)).mul_(boost)
         return matrix
 
-    return cholesky.solve_in_place(cholesky.factor(system), statistics.drift).add_(weight)
+    return cholesky.solve_in_place(system, statistics.drift).add_(weight)

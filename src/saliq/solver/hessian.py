@@ -14,6 +14,12 @@ _DAMPING = 0.2
 _MEAN_DAMPING = 0.03
 
 
+def damped_diagonal(statistics: Statistics) -> Tensor:
+    """The `pivots` of inputs that are uncorrelated."""
+    diagonal = stacks.diagonal(statistics.moments)
+    return diagonal + (_MEAN_DAMPING * stacks.mean_or_one(diagonal) + _DAMPING * diagonal)
+
+
 class Hessian:
     """The damped moments, and their factorization for rounding the loudest input first.
 
@@ -29,7 +35,7 @@ class Hessian:
         diagonal = stacks.diagonal(self.moments)
         self._undamped = diagonal.clone()
         self._scale: Tensor | None = None
-        diagonal += _MEAN_DAMPING * stacks.mean_or_one(diagonal) + _DAMPING * diagonal
+        diagonal.copy_(damped_diagonal(statistics))
         # Factoring in the opposite order gives the feedback directly, with no inverse.
         rising = diagonal.argsort(stable=True)
 

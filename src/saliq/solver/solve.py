@@ -16,7 +16,7 @@ from saliq.recipe.efforts import Effort
 from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.solver import drift, grid, output_feedback, rounding, scales, stacks
-from saliq.solver.hessian import Hessian
+from saliq.solver.hessian import Hessian, damped_diagonal
 from saliq.solver.output_feedback import Bands
 from saliq.solver.scales import ScaleRules
 from saliq.solver.statistics import Statistics
@@ -37,7 +37,8 @@ class Solution:
 def _hessian(
     statistics: Statistics, effort: Effort
 ) -> contextlib.AbstractContextManager[Hessian | None]:
-    return Hessian(statistics) if effort.input_feedback else contextlib.nullcontext()
+    is_factored = effort.input_feedback and not statistics.is_diagonal
+    return Hessian(statistics) if is_factored else contextlib.nullcontext()
 
 
 def _best_scale(
@@ -50,12 +51,11 @@ def _best_scale(
     world: World,
 ) -> Tensor:
     scheme = effort.scheme_for_scales(scheme)
-    if hessian is None:
-        best = scales.scale_for_nearest(weight, statistics, scheme, rules, world)
+    if effort.input_feedback:
+        pivots = hessian.pivots if hessian else damped_diagonal(statistics)
+        best = scales.scale_for_feedback(weight, pivots, statistics.sample, scheme, rules, world)
     else:
-        best = scales.scale_for_feedback(
-            weight, hessian.pivots, statistics.sample, scheme, rules, world
-        )
+        best = scales.scale_for_nearest(weight, statistics, scheme, rules, world)
     return rules.realize(world.broadcast_tensor(best))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ class Statistics:
     is_drift_of_inputs: bool = False  # whether E is only the inputs' own drift, through the weight
     emphasis: Tensor | float = 0.0  # what the moments' diagonal owes to tokens that count extra
     sample: Tensor | None = None  # some rows of X, of this rank's
+    is_diagonal: bool = False  # whether the rest of the moments was left at zero
 
     @property
     def input_rms(self) -> Tensor:
@@ -47,7 +48,7 @@ class Statistics:
         power = mean_or_one(self.moments.diagonal())
         self.moments.mul_(1 - share).diagonal().add_(share * power)
         self.magnitudes.mul_(1 - share).add_(share * (2 / math.pi * power).sqrt())
-        return Statistics(tokens, self.moments, self.magnitudes, None, sample=self.sample)
+        return replace(self, tokens=tokens, drift=None, is_drift_of_inputs=False, emphasis=0.0)
 
     @classmethod
     def stacked(cls, parts: Sequence["Statistics"]) -> "Statistics":
@@ -60,6 +61,7 @@ class Statistics:
             torch.stack(drifts) if drifts else None,
             parts[0].is_drift_of_inputs,
             sample=torch.stack(samples) if samples else None,
+            is_diagonal=parts[0].is_diagonal,
         )
 
 
@@ -77,6 +79,7 @@ class Accumulator:
         with_drift: bool = False,
         joins_stream: bool = False,
         with_sample: bool = False,
+        is_diagonal: bool = False,
         panels: int = _PANELS,
     ) -> None:
         """`weight` is `[in, out]`. Products are taken in `dtype` and summed in float32."""
@@ -91,7 +94,8 @@ class Accumulator:
         columns = width if self._of_inputs else outputs
         self._drift = self._moments.new_zeros(width, columns) if with_drift else None
         panel = max(_NARROWEST_PANEL, -(-width // (panels * 64)) * 64)
-        self._panels = [(start, min(start + panel, width)) for start in range(0, width, panel)]
+        starts = () if is_diagonal else range(0, width, panel)
+        self._panels = [(start, min(start + panel, width)) for start in starts]
 
     def emphasize(self, inputs: Tensor, original: Tensor | None, weight: float) -> None:
         """Count tokens that have been added so many more times, though they are no new samples."""
@@ -112,6 +116,10 @@ class Accumulator:
         if self._sample is not None and len(inputs):
             stride = len(inputs) // _SAMPLE_OF_A_BATCH | 1
             self._sample.append(inputs[stride // 2 :: stride].to(torch.float32, copy=True))
+        if not self._panels:
+            squares = inputs.norm(dim=0).square() if inputs.is_cuda else inputs.square().sum(0)
+            self._moments.diagonal().add_(squares)
+            return
         cast = inputs.to(self._dtype)
         for start, stop in self._panels:
             add_product(self._moments[start:stop, :stop], cast[:, start:stop].T, cast[:, :stop])
@@ -131,6 +139,8 @@ class Accumulator:
         lower = [moments[start:stop, :stop] for start, stop in self._panels]
         sums = [tokens, magnitudes, self._emphasis, *lower]
         world.sum_each(sums if drift is None else [*sums, drift])
+        if not lower:
+            moments.diagonal().copy_(world.sum(moments.diagonal().clone()))
         count = tokens.clamp(min=1)
         for start, stop in self._panels[1:]:
             moments[:start, start:stop] = moments[start:stop, :start].T
@@ -142,9 +152,9 @@ class Accumulator:
                 drift = drift[:, outputs].contiguous()
         moments.div_(count)
         magnitudes.div_(count)
-        emphasis = self._emphasis / count
+        emphasis, sample = self._emphasis / count, self._even_sample()
         return Statistics(
-            tokens, moments, magnitudes, drift, self._of_inputs, emphasis, self._even_sample()
+            tokens, moments, magnitudes, drift, self._of_inputs, emphasis, sample, not lower
         )
 
     def _even_sample(self) -> Tensor | None:

@@ -59,10 +59,11 @@ class Walk:
                 stack.callback(forward.close)
             stack.enter_context(self._outer)
             head = vocabulary_tables(model)[1]
-            if self._device.type == "cpu" and has_slow_blas():
+            is_slow = self._device.type == "cpu" and has_slow_blas()
+            if is_slow or self._device.type == "cuda":
                 stack.enter_context(tiled_attention())
-                if type(head) is nn.Linear:
-                    stack.enter_context(replaced([(head, functools.partial(linear, head))]))
+            if is_slow and type(head) is nn.Linear:
+                stack.enter_context(replaced([(head, functools.partial(linear, head))]))
             self.lend_outer(embeddings=True)
             self._stack = stack.pop_all()
         return self

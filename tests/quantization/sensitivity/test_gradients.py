@@ -14,8 +14,9 @@ from torch.nn.modules.module import register_module_forward_hook
 import saliq
 from saliq.quantization.inspection import inspect
 from saliq.quantization.memory.chunking import Chunking
+from saliq.quantization.memory.footprint import Footprint
 from saliq.quantization.memory.gradient_footprint import GradientFootprint
-from saliq.quantization.sensitivity import fisher_pass, gradients, output_moments
+from saliq.quantization.sensitivity import fisher_pass, gradients, output_moments, shelf
 from saliq.recipe.efforts import BEST, EFFORTS
 from saliq.recipe.settings import Recipe
 
@@ -152,7 +153,7 @@ def test_without_gradients_through_the_model_each_blocks_own_are_taken(source, o
     assert len(found) == 3
 
 
-def test_a_head_that_cannot_run_backwards_does_not_stop_the_default(source, out):
+def test_a_head_that_cannot_run_backwards_does_not_stop_the_default(source, out, capsys):
     def refuse(_gradient):
         raise RuntimeError("The derivative is not implemented.")
 
@@ -162,8 +163,21 @@ def test_a_head_that_cannot_run_backwards_does_not_stop_the_default(source, out)
 
     refused, vocabulary = [], json.loads((source / "config.json").read_text())["vocab_size"]
     with register_module_forward_hook(spoil):
-        report = quantize(source, out)
+        report = quantize(source, out, progress=True)
     assert refused and len(report["layers"]) == 21
+    assert capsys.readouterr().err.count("No gradient goes back through the head") == 1
+
+
+def test_where_the_fisher_pass_keeps_its_states_changes_nothing(source, out, unbroken, monkeypatch):
+    filed, real = [], shelf.save_file
+    monkeypatch.setattr(shelf, "save_file", lambda *a, **k: filed.append(real(*a, **k)))
+    counts = []
+    for room in (0, 100_000, 1 << 30):
+        monkeypatch.setattr(Footprint, "shelf_room", lambda *_, room=room: room)
+        quantize(source, out, overwrite=True)
+        assert weight_bytes(out) == unbroken
+        counts.append(len(filed) - sum(counts))
+    assert counts[0] > counts[1] > counts[2] == 0
 
 
 def test_a_change_that_does_harm_is_not_kept(source, out, unbroken, monkeypatch):

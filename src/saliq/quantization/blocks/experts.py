@@ -244,6 +244,7 @@ class ExpertsSolver:
             self._experts.dtype,
             with_drift=routed.original is not None and not for_scales,
             with_sample=for_scales,
+            is_diagonal=for_scales and self._effort.input_feedback,
             panels=1 if weight.is_cuda else 3,
         )
         size = self._run.chunking.batch_tokens

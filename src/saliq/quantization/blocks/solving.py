@@ -163,6 +163,7 @@ class _BlockSolver:
             with_drift=with_drift,
             joins_stream=bool(gain),
             with_sample=with_sample,
+            is_diagonal=with_sample and self._effort.input_feedback and not has_linears,
         )
         for batch in self._forward.visit(self._batches):
             lacks_tokens |= not all(batch.waiting_at(group.consumers))

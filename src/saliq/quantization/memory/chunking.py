@@ -33,6 +33,7 @@ class Chunking:
     overlaps_io: bool = True
     # Whether what one block frees stays with the process. Getting it back takes a quarter longer.
     keeps_heap: bool = False
+    shelf_room: int = 0  # on a GPU, for what the Fisher pass would else put on the disk
     # The rest is for batches that wait outside. What has no room goes to the disk.
     keeps_routed: bool = True  # whether the inputs of experts are gathered on the device
     device_room: int = 0
@@ -76,6 +77,7 @@ class Chunking:
             waits_in_block=must_wait_in_block,
             overlaps_io=False,
             keeps_heap=False,
+            shelf_room=0,
             keeps_routed=False,
             device_room=0,
             host_room=self.host_room + self.idle_room,

@@ -64,7 +64,12 @@ def _with_rooms(chunking: Chunking, footprint: Footprint, limit: Memory) -> Chun
     if chunking.waits_in_block:
         keeps_heap = footprint.device.type == "cpu" and _ROOMY * peak.host <= limit.host
         # The room is only used should memory run out all the same.
-        return replace(chunking, keeps_heap=keeps_heap, host_room=min(on_host, pinned))
+        return replace(
+            chunking,
+            keeps_heap=keeps_heap,
+            shelf_room=footprint.shelf_room(chunking),
+            host_room=min(on_host, pinned),
+        )
     keeps_routed = on_device >= footprint.routed_bytes
     device_room = min(on_device - (footprint.routed_bytes if keeps_routed else 0), streams)
     host_room = min(on_host, pinned - device_room)

@@ -258,8 +258,16 @@ class Footprint:
             buffers.append(pinned if chunking.overlaps_io else self._shard_bytes(block))
         return max(mapped) + max(buffers) if chunking.overlaps_io else max(*mapped, *buffers)
 
+    def _solving_peak(self, chunking: Chunking) -> int:
+        return max(peak for block in self._blocks for peak in self._block_peaks(block, chunking))
+
+    def shelf_room(self, chunking: Chunking) -> int:
+        """Half of what the Fisher pass leaves of the GPU memory that solving takes later."""
+        own = max(self.gradients.fisher_pass_bytes(chunking), self._outer_peak(chunking))
+        return max(0, self._solving_peak(chunking) - own) // 2 if self.device.type == "cuda" else 0
+
     def peak(self, chunking: Chunking) -> Memory:
-        work = max(peak for block in self._blocks for peak in self._block_peaks(block, chunking))
+        work = self._solving_peak(chunking)
         if is_encoder_decoder(self._source.config):  # Its embeddings stay, in float32.
             stored = max(self._source.unrotated.tensors.values(), key=lambda info: info.bytes)
             work += self._outer_bytes[0] * 4 // stored.dtype.itemsize

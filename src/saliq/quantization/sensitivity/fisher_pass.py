@@ -93,7 +93,8 @@ class FisherPass:
         share = sum(map(len, gradient_rows(run, self._rows))) // run.world.size
         self._batch_by(min(run.chunking.gradient_tokens, share))
         self._catch_up = CatchUp(worked=0.0)
-        self._has_warned = self._has_run = False
+        self._has_run = False
+        self._noted: set[str] = set()
         self._at_head: TableMoments | None = None
 
     def _batch_by(self, tokens: int) -> None:
@@ -168,7 +169,8 @@ class FisherPass:
         batches = gradient_batches(run, self._parts)
         # Apart, so that a batch's states do not queue behind a block's weights or findings.
         of_blocks, of_states = (Transfers(run.device, run.chunking.overlaps_io) for _ in range(2))
-        shelf, read = Shelf(self._folder, of_states), functools.partial(of_blocks.block, run.source)
+        shelf = Shelf(self._folder, of_states, run.chunking.shelf_room)
+        read = functools.partial(of_blocks.block, run.source)
         with walking(run, batches) as walk, of_blocks, of_states:
             for batch in batches:
                 batch.resume()
@@ -220,16 +222,19 @@ class FisherPass:
         # Each row has its own, so that it hardly matters how they are batched.
         randoms = [torch.Generator(self._device).manual_seed(row) for row in rows]
         watching = self._at_head.watching_head() if self._at_head else contextlib.nullcontext()
-        with contextlib.suppress(NoGradientError), objections_of_autograd():
-            with torch.enable_grad(), watching:
-                given, leaf = _with_stand_in(output, first_tensor(output))
-                finished = cast(Finished, batch.forwards[0].resume(given))
-            logits = getattr(finished.output, "logits", None)
-            if logits is not None and logits.requires_grad:
-                is_thorough = self._effort.is_fisher_thorough
-                by_row = zip(logits.chunk(len(rows)), randoms, strict=False)
-                change = torch.cat([_random_change(*row, is_thorough) for row in by_row])
-                return pulled_back(logits, change, leaf)[0]
+        try:
+            with objections_of_autograd():
+                with torch.enable_grad(), watching:
+                    given, leaf = _with_stand_in(output, first_tensor(output))
+                    finished = cast(Finished, batch.forwards[0].resume(given))
+                logits = getattr(finished.output, "logits", None)
+                if logits is not None and logits.requires_grad:
+                    is_thorough = self._effort.is_fisher_thorough
+                    by_row = zip(logits.chunk(len(rows)), randoms, strict=False)
+                    change = torch.cat([_random_change(*row, is_thorough) for row in by_row])
+                    return pulled_back(logits, change, leaf)[0]
+        except NoGradientError as error:
+            self._note_once("the head", error, "Every direction of its inputs counts the same.")
         # Without predictions to go back from, every direction counts the same.
         return torch.randn(first_tensor(output).shape, generator=randoms[0], device=self._device)
 
@@ -243,13 +248,15 @@ class FisherPass:
                 output = first_tensor(entry.block.call(*args, **kwargs))
                 return tape.rewind(output, gradient, leaf)[0]
         except NoGradientError as error:
-            if not self._has_warned:
-                self._progress.note(
-                    f"No gradient goes back through {entry.block.name} ({first_line(error)}). "
-                    "Such blocks get no output feedback."
-                )
-            self._has_warned = True
+            self._note_once(entry.block.name, error, "Such blocks get no output feedback.")
             return gradient  # The residual stream carries it past the block.
+
+    def _note_once(self, part: str, error: NoGradientError, consequence: str) -> None:
+        if consequence not in self._noted:
+            self._noted.add(consequence)
+            self._progress.note(
+                f"No gradient goes back through {part} ({first_line(error)}). {consequence}"
+            )
 
     def _snapshot_is_due(
         self, block: Block, gradients: dict[Batch, Tensor], seconds: float

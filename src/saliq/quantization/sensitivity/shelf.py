@@ -1,4 +1,4 @@
-"""What each block is given on the way forward, kept on disk until the way back."""
+"""What each block is given on the way forward, kept until the way back."""
 
 import functools
 from collections.abc import Iterator
@@ -20,17 +20,18 @@ from saliq.structure.probe import copied
 
 @dataclass(frozen=True)
 class _Shelved:
-    """The hidden states wait in a file. Masks and the like are shared."""
+    """Masks and the like are shared."""
 
     block: Block
-    path: Path
+    states: dict[str, Tensor] | Path
     rest: list[Any]
     layout: Any
 
 
 class Shelf:
-    def __init__(self, folder: Path, transfers: Transfers) -> None:
-        self._folder, self._transfers = folder, transfers
+    def __init__(self, folder: Path, transfers: Transfers, room: int) -> None:
+        """Hidden states beyond the device's `room` wait in files."""
+        self._folder, self._transfers, self._room = folder, transfers, room
         self._shelved: list[_Shelved] = []
 
     def put(self, entry: Entering, batch: int) -> None:
@@ -43,13 +44,19 @@ class Shelf:
             and (leaf.shape, leaf.dtype) == (entry.hidden.shape, torch.float32)
         }
         rest = [None if str(place) in states else leaf for place, leaf in enumerate(leaves)]
+        self._room -= sum(hidden.nbytes for hidden in states.values())
+        if self._room >= 0:
+            self._shelved.append(_Shelved(entry.block, states, rest, layout))
+            return
         path = self._folder / f"given-{entry.block.index:05d}-{batch:05d}"
         self._transfers.write(functools.partial(save_file, filename=path), states)
         self._shelved.append(_Shelved(entry.block, path, rest, layout))
 
     def _read(self, shelved: _Shelved) -> dict[str, Tensor]:
-        states = self._transfers.uploaded(read_tensors(shelved.path))
-        shelved.path.unlink()
+        if isinstance(shelved.states, dict):
+            return {place: shelved.states.pop(place) for place in list(shelved.states)}
+        states = self._transfers.uploaded(read_tensors(shelved.states))
+        shelved.states.unlink()
         return states
 
     def taken_back(self) -> Iterator[Entering]:

@@ -10,7 +10,7 @@ constexpr int LANES = 32, ROWS = 16, WARPS = 8;
 constexpr int INTEGERS = 0, FRACTIONAL_ZEROS = -1, LISTED = -2;
 
 struct Arguments {
-    float* targets;  // for `refine`, the pulls
+    float* targets;  // for `refine`, the pulls; it leaves there how the errors changed
     float* anchors;  // for `refine`, the errors
     const float* coupling;
     float* steps;
@@ -244,7 +244,7 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
     const int first_warp = at.warp / GROUP_WARPS * GROUP_WARPS;
     const long long start = first_row * outputs + at.output;
     const long long cell = at.layer * given.grid_stride + first_row / WIDTH * outputs + at.output;
-    const float* pulls = given.targets + at.layer * given.target_stride + start;
+    float* pulls = given.targets + at.layer * given.target_stride + start;
     float* errors = given.anchors + at.layer * given.anchor_stride + start;
     unsigned char* codes = given.codes + at.layer * given.code_stride + start;
 
@@ -311,6 +311,7 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
     if (REFITS && at.warp == first_warp) given.steps[cell] = step;
 #pragma unroll
     for (int k = 0; k < ROWS; ++k) {
+        pulls[k * outputs] = shared.values[at.warp][k][at.lane];
         errors[k * outputs] = error[k];
         codes[k * outputs] = code_of(level[k], zero);
     }

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from saliq.core.cuda import compiler, driver
-from saliq.core.products import product
+from saliq.core.products import add_product, product
 from saliq.schemes.base import Grid, Scheme
 from saliq.solver import stacks
-from saliq.solver.loops import reference
 from saliq.solver.loops.gpu import extremes, kind_of, refit, residual, weighted_errors
 
 __all__ = ["extremes", "refine", "refit", "residual", "sweep", "weighted_errors"]
 
 NAME = "cuda"
 SWEEP_WIDTH = 128
+_STRETCH = 8 * SWEEP_WIDTH
 
 # As gpu_cuda.cu has them.
 LANES, THREADS, SHARED_BYTES, _WARP_ROWS = 32, 256, 55296, 16
@@ -98,32 +98,44 @@ def can_refine(width: int, inputs: int) -> bool:
 
 def _refit_rows(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: Scheme) -> None:
     levels = scheme.levels(codes, grid.zeros)
-    pulls, responses, diagonal = moments @ errors, moments @ levels, stacks.diagonal(moments)
-    reference.refit(pulls, levels, responses, diagonal, grid.steps[..., 0, :], errors, scheme)
+    responses = product(moments, levels)
+    gains, costs = ((responses * other).sum(-2, keepdim=True) for other in (errors, levels))
+    steps = scheme.storable(grid.steps + gains / costs.clamp_(min=1e-30))
+    errors.addcmul_(levels, steps - grid.steps, value=-1)
+    grid.steps.copy_(steps)
 
 
 def refine(moments: Tensor, errors: Tensor, codes: Tensor, grid: Grid, scheme: Scheme) -> None:
     """`refit` and `sweep` each group in turn."""
-    *stack, inputs, outputs = errors.shape
+    inputs, outputs = errors.shape[-2:]
     width = scheme.group_width(inputs)
     steps, zeros = grid.steps, grid.zeros.contiguous()
     strides = [stacks.layer_stride(tensor) for tensor in (errors, moments, steps, codes)]
     of_errors, of_moments, of_grid, of_codes = strides
     if not (blocks := _blocks(errors)):
         return
-    if SWEEP_WIDTH % width:
+    if SWEEP_WIDTH % width and scheme.refits_steps:
         _refit_rows(moments, errors, codes, grid, scheme)
     launch = launcher("refine", macros_of(scheme, width), errors.device, blocks)
     least, most, *_ = scheme.step_type
-    for start in range(0, inputs, SWEEP_WIDTH):
-        pulls = product(moments[..., start : start + SWEEP_WIDTH, :], errors)
-        at, cell, rows = start * outputs, start // width * outputs, pulls.shape[-2]
-        # Slicing each tensor would take longer than the kernel does.
-        places = (
-            *(pulls.data_ptr(), errors.data_ptr() + 4 * at),
-            moments.data_ptr() + 4 * start * (inputs + 1),
-            *(steps.data_ptr() + 4 * cell, zeros.data_ptr() + 4 * cell, 0, codes.data_ptr() + at),
-        )
-        between = rows * outputs if stack else 0, of_errors, of_moments, of_grid, 0, of_codes
-        # The moments are symmetric, and the kernel reads a column faster than a row.
-        launch(_ARGUMENTS.pack(*places, *between, 1, inputs, rows, outputs, least, most))
+    for first in range(0, inputs, _STRETCH):
+        # One reading of all the errors serves a stretch. Its panels then hand on their changes.
+        pulls = product(moments[..., first : first + _STRETCH, :], errors)
+        end, of_pulls = first + pulls.shape[-2], stacks.layer_stride(pulls)
+        for start in range(first, end, SWEEP_WIDTH):
+            stop, at = min(start + SWEEP_WIDTH, end), start * outputs
+            cell = 4 * (start // width * outputs)
+            # Slicing each tensor would take longer than the kernel does.
+            places = (
+                *(pulls.data_ptr() + 4 * (at - first * outputs), errors.data_ptr() + 4 * at),
+                moments.data_ptr() + 4 * start * (inputs + 1),
+                *(steps.data_ptr() + cell, zeros.data_ptr() + cell, 0, codes.data_ptr() + at),
+            )
+            between = of_pulls, of_errors, of_moments, of_grid, 0, of_codes
+            sizes = stop - start, outputs
+            # The moments are symmetric, and the kernel reads a column faster than a row.
+            launch(_ARGUMENTS.pack(*places, *between, 1, inputs, *sizes, least, most))
+            if stop < end:
+                changes = pulls[..., start - first : stop - first, :]
+                later = pulls[..., stop - first :, :]
+                add_product(later, moments[..., stop:end, start:stop], changes)
