@@ -75,17 +75,20 @@ def by_auto_round(args, tokenizer):
     from auto_round import AutoRound
 
     rows = whole_rows(args, tokenizer)
+    scheme = {"scheme": args.scheme.removesuffix("a16").upper()}
+    if args.scheme == "fp8":
+        scheme = {"scheme": "FP8_STATIC", "act_dynamic": True, "act_group_size": -1}
+    if not SCHEMES[args.scheme].inputs:
+        scheme |= {"act_bits": 16, "act_data_type": "float"}
     model, _ = AutoRound(
         original(args, "auto"),
         tokenizer,
-        scheme=args.scheme.removesuffix("a16").upper(),
         dataset=list(rows.split(1)),
         nsamples=len(rows),
         seqlen=ROW_LENGTH,
         device_map=args.device,
         low_cpu_mem_usage=False,
-        **({} if SCHEMES[args.scheme].inputs else {"act_bits": 16, "act_data_type": "float"})
-        | args.options,
+        **scheme | args.options,
     ).quantize()
     rounds_inputs = any(hasattr(module, "orig_layer") for module in model.modules())
     assert rounds_inputs == bool(SCHEMES[args.scheme].inputs)

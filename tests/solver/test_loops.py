@@ -183,4 +183,4 @@ def test_inputs_are_rounded_in_triton_as_in_pytorch(scheme, dtype):
     inputs[0, 0] = 0
     scale = (torch.rand(2176) + 0.5).to(device)
     expected = scheme.rounded(inputs / scale) * scale
-    assert torch.equal(gpu_inputs.rounded_under(scheme, scale, inputs), expected)
+    assert torch.equal(gpu_inputs.rounded_under(scheme, scale, inputs, torch.float32), expected)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from saliq.core.capture import capturing_stream
 from saliq.schemes.integer import IntegerScheme
 from saliq.solver import replay, rounding
 from saliq.solver.hessian import Hessian
@@ -61,6 +62,11 @@ def test_a_capture_without_room_gives_way_to_launches(rounded):
     found = in_turns(cramped, weights := random_weights())
     assert rounded.calls == len(weights) + 1
     torch.testing.assert_close(found, launched(rounded, weights), rtol=0, atol=0)
+
+
+def test_no_other_thread_is_handed_the_capturing_stream():
+    device = torch.device("cuda", 0)
+    assert capturing_stream(device) not in [torch.cuda.Stream(device) for _ in range(100)]
 
 
 def test_a_graphs_memory_is_given_back(rounded):

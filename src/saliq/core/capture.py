@@ -14,14 +14,18 @@ between_captures = threading.RLock()
 
 
 @functools.cache
-def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for every stream that it has met."""
-    return torch.cuda.Stream(device)
+def capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, as cuBLAS keeps a workspace for every stream that it has met.
+
+    PyTorch hands out 32 streams of each priority in a circle. One of the usual priority would
+    sooner or later be that of a thread that copies, whose work would then be captured.
+    """
+    return torch.cuda.Stream(device, priority=-1)
 
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """On the current stream, which must be a side stream. Other threads may go on working."""
+    """On the current stream, which must be `capturing_stream`. Other threads may go on."""
     with between_captures, _without_collection():
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:

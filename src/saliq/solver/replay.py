@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 import torch
 from torch import Tensor
 
-from saliq.core.capture import between_captures, capturing, side_stream
+from saliq.core.capture import between_captures, capturing, capturing_stream
 from saliq.schemes.weight import QuantizedWeight
 
 Rounding = Callable[[Tensor], QuantizedWeight]
@@ -22,9 +22,9 @@ _launched: set[Hashable] = set()
 
 
 @functools.cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+def _readied_stream(device: torch.device) -> torch.cuda.Stream:
     """With cuBLAS's workspace made already, as it would keep the first graph's memory alive."""
-    with torch.cuda.stream(stream := side_stream(device, "capturing")):
+    with torch.cuda.stream(stream := capturing_stream(device)):
         square = torch.ones(_ALIGNMENT, _ALIGNMENT, device=device)
         torch.mm(square, square)
     return stream
@@ -54,7 +54,7 @@ class _Replayed:
 
     def _capture(self) -> None:
         graph, self._pool = torch.cuda.CUDAGraph(), torch.cuda.MemPool()
-        stream = _capturing_stream(self._weight.device)
+        stream = _readied_stream(self._weight.device)
         # A capture cannot draw on cached memory. Launching gives the same bits, only later.
         with (
             contextlib.suppress(torch.OutOfMemoryError),

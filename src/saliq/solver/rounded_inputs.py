@@ -12,14 +12,16 @@ from saliq.solver.loops import loops_for, reference
 _OVER_PEAK, _OVER_TYPICAL = 1.25, 1024.0
 
 
-def rounded_under(scheme: InputScheme, scale: Tensor, inputs: Tensor) -> Tensor:
+def rounded_under(
+    scheme: InputScheme, scale: Tensor, inputs: Tensor, dtype: torch.dtype = torch.float32
+) -> Tensor:
     """Multiplied by `scale` again, so that they stand for the `inputs` as they were."""
     is_fusable = inputs.is_cuda and scale.ndim == 1 and inputs.numel()
     if is_fusable and loops_for(inputs.device) is not reference:
         from saliq.solver.loops import gpu_inputs
 
-        return gpu_inputs.rounded_under(scheme, scale, inputs)
-    return scheme.rounded(inputs / scale).mul_(scale)
+        return gpu_inputs.rounded_under(scheme, scale, inputs, dtype)
+    return scheme.rounded(inputs / scale).mul_(scale).to(dtype)
 
 
 def costs(sample: Tensor, norms: Tensor, candidates: Tensor, scheme: Scheme) -> Tensor:
@@ -28,13 +30,20 @@ def costs(sample: Tensor, norms: Tensor, candidates: Tensor, scheme: Scheme) -> 
     `norms` are the squared sizes of each input's weights. Errors are taken to be independent.
     """
     assert scheme.inputs is not None
-    # A GPU waits for launches. So many at once take no more room than the moments do.
-    at_once = max(1, sample.shape[-1] // (4 * sample.shape[-2])) if sample.is_cuda else 1
+    # A GPU waits for launches. So many at once take no more room than a Hessian does.
+    at_once = max(1, sample.shape[-1] // (2 * sample.shape[-2])) if sample.is_cuda else 1
     found = []
     for scales in candidates[..., None, :].split(at_once):
         misses = rounded_under(scheme.inputs, scales, sample).sub_(sample)
         found.append((misses.square_().mean(-2) * norms).sum(-1))
     return torch.cat(found)
+
+
+def _peaks_and_means(inputs: Tensor) -> tuple[Tensor, Tensor]:
+    if inputs.is_cuda:  # A CPU takes norms down a column slowly.
+        return inputs.norm(torch.inf, dim=0), inputs.norm(1, dim=0) / len(inputs)
+    sizes = inputs.abs()
+    return sizes.amax(0), sizes.mean(0)
 
 
 class InputRounder:
@@ -52,9 +61,8 @@ class InputRounder:
         if scale is None:
             scale = inputs.new_ones(inputs.shape[-1], dtype=torch.float32)
         if self._scheme.has_global_scale and len(inputs):
-            sizes = inputs.abs()
-            peak, typical = (sizes.amax(0) / scale).max(), (sizes.mean(0) / scale).mean()
-            del sizes
+            peaks, means = _peaks_and_means(inputs)
+            peak, typical = (peaks / scale).max(), (means / scale).mean()
             reach = torch.maximum(_OVER_PEAK * peak, _OVER_TYPICAL * typical)
             self._reach = reach if self._reach is None else reach.maximum(self._reach)
         return rounded_under(self._scheme, scale, inputs)

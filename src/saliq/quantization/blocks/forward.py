@@ -25,7 +25,7 @@ from saliq.source.model import as_float32
 from saliq.source.walk import Walk
 from saliq.vision.features import tower_modules
 
-Rounding = Callable[[Tensor], Tensor]
+Rounding = Callable[[Tensor, torch.dtype], Tensor]
 
 
 def bias_to_store(bias: Tensor, scheme: Scheme) -> Tensor:
@@ -71,7 +71,7 @@ class Projection:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.rounding:
-            inputs = self.rounding(inputs)
+            inputs = self.rounding(inputs, self.weight.dtype)
         outputs = product(inputs.reshape(-1, inputs.shape[-1]).to(self.weight.dtype), self.weight)
         if self.bias is not None:
             outputs += self.bias

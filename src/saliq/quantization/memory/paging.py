@@ -90,7 +90,8 @@ class Pager:
         self._is_needed = not chunking.waits_in_block
         self._device = device
         self._folder = folder
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        has_stream = self._is_needed and device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if has_stream else None
         self._on_device = _Room(chunking.device_room)
         self._on_host = _Room(chunking.host_room)
         self._idle = _Room(chunking.idle_room)

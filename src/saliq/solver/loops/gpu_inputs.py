@@ -57,7 +57,7 @@ def _rounded(
     tl.store(result + token * n + channels, levels * step * own, inside)
 
 
-def rounded_under(scheme: InputScheme, scale: Tensor, inputs: Tensor) -> Tensor:
+def rounded_under(scheme: InputScheme, scale: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
     """`scale` is `[in]`."""
     channels, scale, inputs = len(scale), scale.contiguous(), inputs.contiguous()
     width, kind = scheme.group_width(channels), scheme.elements
@@ -68,7 +68,7 @@ def rounded_under(scheme: InputScheme, scale: Tensor, inputs: Tensor) -> Tensor:
         inputs, scale, peaks, count, channels, width, groups, columns
     )
     levels = (int(kind.largest), kind.mantissa, kind.least_exponent) if kind else (255, 0, 0)
-    result = torch.empty_like(inputs, dtype=torch.float32)
+    result = torch.empty_like(inputs, dtype=dtype)
     _rounded[inputs.numel() // channels, triton.cdiv(channels, _TILE)](
         inputs, scale, scheme.divisors(peaks), result, channels, width, *levels, _TILE
     )

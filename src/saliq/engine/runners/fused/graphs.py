@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from saliq.core import torch_compat
-from saliq.core.capture import capturing, side_stream
+from saliq.core.capture import capturing, capturing_stream
 from saliq.core.errors import first_line
 from saliq.engine.runners.capabilities import logits_agree
 from saliq.engine.runners.fused.checks import UnsuitedError
@@ -236,7 +236,7 @@ class GraphRunner:
             logger.warning("This model runs without CUDA graphs: %s.", first_line(error))
 
     def _capture(self, slot: _Slot) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        graph, side = torch.cuda.CUDAGraph(), side_stream(self._device, "capturing")
+        graph, side = torch.cuda.CUDAGraph(), capturing_stream(self._device)
         pool = next((one.captured[0].pool() for one in self._slots.values() if one.captured), None)
         side.wait_stream(torch.cuda.current_stream())
         # Capturing makes tensors for the random generator, which is used in either mode.
