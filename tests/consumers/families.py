@@ -91,7 +91,10 @@ def add_draft_layer(folder, family):
         added[f"{block}eh_proj.weight"] = joining
         added[f"{block}embed_tokens.weight"] = stored["model.embed_tokens.weight"]
         added[f"{block}shared_head.head.weight"] = stored["lm_head.weight"]
-    added |= {f"{norm}.weight": gain for norm in norms}
+    random = torch.Generator().manual_seed(0)
+    for norm in norms:
+        factors = torch.randn(len(gain), generator=random).mul(0.3).exp()
+        added[f"{norm}.weight"] = (gain * factors).to(gain.dtype)
     edit_json(folder / "config.json", num_nextn_predict_layers=1)
     return edit_tensors(folder, {key: tensor.clone() for key, tensor in added.items()})
 

@@ -159,6 +159,23 @@ def test_a_packed_draft_layer_guesses_as_its_values_do_in_float(tmp_path, vllm, 
     assert verdict(packed, "vllm")["loads"]
 
 
+@pytest.mark.parametrize(("family", "pack"), [("deepseek_v3", False), ("qwen3_next", True)])
+def test_a_rotated_draft_layer_guesses_much_as_before(tmp_path, vllm, family, pack):
+    source = add_draft_layer(save_family(tmp_path / "source", family), family)
+    quantize(source, tmp_path / "out", bits=8, rotate=True, pack_drafts=pack)
+    turned, stale = tmp_path / "turned", tmp_path / "stale"
+    for folder in (turned, stale):
+        saliq.convert(tmp_path / "out", folder, "dense")
+    edit_tensors(stale, {key: t for key, t in read_tensors(source).items() if is_draft_key(key)})
+    drafting = {"method": "mtp", "num_speculative_tokens": 1}
+    expected, *others = (
+        vllm.observe(folder, IDS, speculative_config=drafting)["guesses"][0]
+        for folder in (source, turned, stale)
+    )
+    of_turned, of_stale = (float(distances(guesses, expected)) for guesses in others)
+    assert of_turned < 0.2 < 1 < of_stale
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_inspect_predicts_what_happens(tmp_path, vllm, case):
     with sized(**SIZES):

@@ -61,5 +61,5 @@ def test_gguf_leaves_them_out(source, tmp_path):
 def test_refusals(source, tmp_path):
     with pytest.raises(saliq.SettingsError, match="has no draft layers"):
         quantize(save_tiny(tmp_path / "source"), tmp_path / "out", pack_drafts=True)
-    with pytest.raises(saliq.SettingsError, match="does not go with --rotate"):
-        quantize(source, tmp_path / "out", pack_drafts=True, rotate=True)
+    with pytest.raises(saliq.SettingsError, match="does not go with --scheme"):
+        quantize(source, tmp_path / "out", pack_drafts=True, scheme="fp8")

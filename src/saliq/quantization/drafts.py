@@ -1,21 +1,53 @@
-"""Layers for speculative decoding, packed as the result is written.
+"""Layers for speculative decoding, rotated and packed as the result is written.
 
 transformers does not run them, so they have no calibration: each group takes the range in which
 its weights change the least. An error in them costs guesses, and never changes a reply.
 """
 
-from collections.abc import Iterable
+import contextlib
+import statistics
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from saliq.checkpoint.weights import View, Weights
 from saliq.core.errors import ModelError
+from saliq.hf.skeleton import vocabulary_tables
 from saliq.quantization.plan.forecast import draft_layers
 from saliq.quantization.run import Run
 from saliq.solver.solve import solve
 from saliq.solver.statistics import Statistics
+from saliq.source.rotation.drafts import RotatedDraft, rotatable_drafts
+from saliq.source.rotation.weights import Rotated
+
+
+@contextlib.contextmanager
+def measuring_hidden_rms(run: Run) -> Iterator[None]:
+    """Around the held-out rows' way through the head. Only a draft that is rotated needs it."""
+    if (draft := next(rotatable_drafts(run.source), None)) is None:
+        yield
+        return
+    weights, sizes = cast(Rotated, run.source.checkpoint), []
+    gains = draft.final_gain.values(lambda key: weights.base.read([key])[key])
+
+    def measure(_: object, given: tuple[Tensor, ...]) -> None:
+        unrotated = weights.rotation.turned_back(given[0].float().cpu()) * gains
+        sizes.extend(unrotated.square().mean(-1).sqrt().flatten().tolist())
+
+    head: Any = vocabulary_tables(run.source.model)[1]
+    with head.register_forward_pre_hook(measure):
+        yield
+    everyones = [size for own in run.world.gather(sizes) for size in own]
+    run.hidden_rms = statistics.median(everyones) if everyones else float(gains.abs().median())
+
+
+def with_finished_drafts(tensors: Weights, run: Run) -> Weights:
+    for draft in rotatable_drafts(run.source):
+        tensors = RotatedDraft(tensors, draft, cast(Rotated, run.source.checkpoint), run.hidden_rms)
+    return PackedDrafts(tensors, run) if run.plan.drafts else tensors
 
 
 class PackedDrafts(View):

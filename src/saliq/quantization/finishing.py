@@ -20,7 +20,7 @@ from saliq.core import stored_scales
 from saliq.core.names import CARD_FILE, REPORT_FILE, SCALES_FILE
 from saliq.formats.layout import Layout
 from saliq.formats.registry import FORMATS
-from saliq.quantization.drafts import PackedDrafts
+from saliq.quantization.drafts import with_finished_drafts
 from saliq.quantization.memory.budget import Memory
 from saliq.quantization.output import Manifest
 from saliq.quantization.plan.forecast import layer_map_of, location_of, sizes_and_schemes
@@ -85,7 +85,7 @@ def _writer(run: Run) -> Writer:
     tensors = _ResultTensors(source, blocks, gone)
     packed = _FinishedBlocks(
         location_of(source),
-        PackedDrafts(tensors, run) if plan.drafts else tensors,
+        with_finished_drafts(tensors, run),
         None,
         FORMATS[plan.layout.format],
         *sizes_and_schemes(source, plan),

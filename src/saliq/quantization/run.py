@@ -75,6 +75,7 @@ class Run:
     # Solving. Only the leader's `records`, one for each block, are whole.
     records: list[dict[str, Any]] = field(init=False)
     scores: dict[str, Comparison] = field(init=False)  # of the held-out rows, by kind
+    hidden_rms: float = field(init=False)  # before the head, if a draft is to be rotated
     trial: dict[str, Any] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:

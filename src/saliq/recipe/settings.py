@@ -175,7 +175,7 @@ class Recipe:
                 raise SettingsError(f"{flag(name)} is for integer weights, and not for --scheme.")
 
     def _check_drafts(self) -> None:
-        others = {"scheme": self.scheme, "target_bits": self.target_bits, "rotate": self.rotate}
+        others = {"scheme": self.scheme, "target_bits": self.target_bits}
         if self.pack_drafts and (other := next((n for n, v in others.items() if v), None)):
             raise SettingsError(f"--pack-drafts does not go with {flag(other)}.")
 

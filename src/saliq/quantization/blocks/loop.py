@@ -21,6 +21,7 @@ from saliq.quantization.blocks.head import held_out_scores, quantized_head
 from saliq.quantization.blocks.solving import BlockResult, check_finite, quantize_block
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.blocks.tower import PackedTower
+from saliq.quantization.drafts import measuring_hidden_rms
 from saliq.quantization.memory.paging import Pager
 from saliq.quantization.memory.transfers import Transfers, copied
 from saliq.quantization.report import block_record
@@ -73,7 +74,11 @@ class BlockLoop:
             batches = [batch for batch in self._batches if batch.gradient_row is None]
             is_tied = run.plan.embeddings and run.plan.embeddings.is_tied
             tied = embeddings.read() if embeddings and is_tied else None
-            with tensor_float32(False), quantized_head(run, batches, pager, tied) as finish:
+            with (
+                tensor_float32(False),
+                measuring_hidden_rms(run),
+                quantized_head(run, batches, pager, tied) as finish,
+            ):
                 run.records += [part.record for part in early]
                 return held_out_scores(batches, pager, run.world, finish)
 

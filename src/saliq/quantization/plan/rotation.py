@@ -11,6 +11,7 @@ from saliq.core.files import format_bytes
 from saliq.quantization.plan.layers import Plan
 from saliq.recipe.settings import Recipe
 from saliq.source.model import Source
+from saliq.source.rotation.drafts import rotatable_drafts
 from saliq.source.rotation.finding import refusal, rotated
 from saliq.source.rotation.untying import untied
 from saliq.vision.drawn import drawn_picture
@@ -54,12 +55,14 @@ def with_rotation(source: Source, plan: Plan, recipe: Recipe) -> tuple[Source, P
     result = rotated(source, width, recipe.seed, packed, lambda: _picture(source))
     notes = [
         "The residual stream is rotated, which left a trial's output as it was. Adapters and "
-        "draft models that use the original's hidden states do not fit the result."
+        "other drafts that use the original's hidden states do not fit the result."
     ]
     if not plan.effort.is_calibrated:
         notes.append("Plain rounding may well be worse with --rotate than without it.")
     stored = source.checkpoint.tensors
-    if stale := sorted(key for key in source.unloaded_keys() if width in stored[key].shape):
+    if turned := {key for draft in rotatable_drafts(result) for key in draft.keys}:
+        notes.append(f"{len(turned)} tensors of the model's own draft layers are rotated with it.")
+    if stale := sorted(k for k in source.unloaded_keys() - turned if width in stored[k].shape):
         notes.append(
             f"Not rotated, and so useless now: {len(stale)} unloaded tensors, such as {stale[0]}."
         )

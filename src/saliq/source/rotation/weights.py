@@ -68,22 +68,20 @@ class Rotated(View):
     ) -> None:
         """The `exact` keys come as float32 if they are turned, to be rounded only when packed."""
         super().__init__(base)
-        self._rotation = rotation
-        self._turns = turns
+        self.rotation = rotation
+        self.turns = turns
         for key in turns.keys() & exact:
             self.tensors[key] = replace(base.tensors[key], dtype=torch.float32)
 
     def read(self, names: Iterable[str]) -> dict[str, Tensor]:
         names = list(names)
-        tensors = self.base.read([key for key in names if key not in self._turns])
+        tensors = self.base.read([key for key in names if key not in self.turns])
         # One by one, so that each original is let go before the next is read.
-        return tensors | {key: self._turned(key) for key in names if key in self._turns}
+        return tensors | {key: self._turned(key) for key in names if key in self.turns}
 
     def _turned(self, key: str) -> Tensor:
         dtype = self.tensors[key].dtype
-        tensor = self._turns[key].apply(
-            key, lambda k: self.base.read([k])[k], self._rotation, dtype
-        )
+        tensor = self.turns[key].apply(key, lambda k: self.base.read([k])[k], self.rotation, dtype)
         if dtype == torch.float16 and torch.stack(tensor.aminmax()).isinf().any():
             raise ModelError(f"--rotate takes {key} past float16's range. Leave --rotate out.")
         return tensor
