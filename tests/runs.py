@@ -4,9 +4,13 @@ import json
 
 import torch
 from safetensors.torch import load_file, save_file
+from tiny import tiny_tokenizer
 
 import saliq
+from saliq.calibration import prepare
+from saliq.core.divergence import Comparison
 from saliq.formats import awq_gemm
+from saliq.runtime.loading import SavedModel
 
 ROWS = torch.randint(1, 257, (10, 48), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -57,3 +61,12 @@ def divergence(model, folder, rows=ROWS[-2:]):
     quantized = saliq.load(folder, dtype=torch.float32, device="cpu")
     expected, actual = (m(ids).logits.float().log_softmax(-1) for m in (model, quantized))
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
+
+
+def held_out_kl(source, folder):
+    original = SavedModel(source).load(torch.float32, torch.device("cpu"))
+    quantized, comparison = saliq.load(folder, torch.float32, "cpu"), Comparison()
+    rows = prepare(None, tiny_tokenizer(), samples=0, seq_len=48, seed=0, vocab_size=264).held_out
+    for row in (row for kind in rows.values() for row in kind):
+        comparison.add(*(model(torch.tensor([row])).logits[0] for model in (original, quantized)))
+    return comparison.kl

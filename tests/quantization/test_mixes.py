@@ -7,14 +7,13 @@ import pytest
 import torch
 from crashes import Stored, paging
 from gguf_models import WIDE, quantize_mix, save_model, save_viewer
+from runs import held_out_kl
 from teams import in_ranks
-from tiny import save_tiny, tiny_model, tiny_tokenizer
+from tiny import save_tiny, tiny_model
 from typer.testing import CliRunner
 
 import saliq
-from saliq.calibration import prepare
 from saliq.cli import app
-from saliq.core.divergence import Comparison
 from saliq.evaluation import evaluate_each
 from saliq.runtime.loading import SavedModel
 
@@ -39,15 +38,6 @@ def types_of(report):
 
 
 @torch.no_grad()
-def held_out_kl(source, folder):
-    original = SavedModel(source).load(torch.float32, torch.device("cpu"))
-    quantized, comparison = saliq.load(folder, torch.float32, "cpu"), Comparison()
-    rows = prepare(None, tiny_tokenizer(), samples=0, seq_len=48, seed=0, vocab_size=264).held_out
-    for row in (row for kind in rows.values() for row in kind):
-        comparison.add(*(model(torch.tensor([row])).logits[0] for model in (original, quantized)))
-    return comparison.kl
-
-
 def test_measured_types_take_no_more_room_and_do_less_harm(source, result, tmp_path):
     measured, file = result
     fixed, fixed_file = quantize_mix(source, tmp_path, "q3_k_m", fixed_mix=True)

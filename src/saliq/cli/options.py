@@ -99,12 +99,13 @@ Effort = Annotated[
     typer.Option(
         help="rtn: plain rounding. awq: the paper's method. fast: error feedback, in one pass. "
         "standard: also guided by gradients through the whole model. "
-        "best: more of that, in several times as long."
+        "best: more of that, in several times as long. "
+        "max: then tuned by gradient, for 2 and 3 bits; hours on a CPU."
     ),
 ]
 Samples = Annotated[
     int | None,
-    typer.Option(help="Rows of calibration tokens.", show_default="128, or 256 for best"),
+    typer.Option(help="Rows of calibration tokens.", show_default="128, or 256 from best on"),
 ]
 SeqLen = Annotated[int, typer.Option(help="Tokens in a row.")]
 Skip = Annotated[

@@ -131,7 +131,7 @@ def quantize(
 
     `on_block(index, count)` is called once each block is safely stored, with its index from 0 and
     the number of blocks. An exception from it stops the run, which the same call then resumes.
-    The effort "best" goes through the blocks twice.
+    The efforts "best" and "max" solve the blocks twice.
 
     With `distributed`, every process of a torchrun must make this call, and they share the work.
     Rank 0's arguments count, `on_block` among them, and all get the report.

@@ -60,7 +60,7 @@ def open_source(
     source = Source(folder, trust_remote_code, adapter, checkpoint)
     if recipe.needs_fisher_pass and not recipe.mix:
         _require_one_stack(
-            source, "--effort best" if recipe.target_bits is None else "--target-bits"
+            source, f"--effort {recipe.effort}" if recipe.target_bits is None else "--target-bits"
         )
     if recipe.rotate:
         _require_one_stack(source, "--rotate")
@@ -85,6 +85,11 @@ def open_source(
         plan = with_usual_types(source, plan)
     if plan.effort.is_for_engines:
         plan = with_format(source, plan, recipe)
+    if plan.effort.tunes_steps and recipe.scheme:
+        note = f"Only integers' steps can be tuned, so here --effort {recipe.effort} is as best."
+        plan = replace(
+            plan, effort=replace(plan.effort, tunes_steps=False), notes=[*plan.notes, note]
+        )
     degrees = [] if plan.format == MLX.name or plan.mix else [degrees_note(source, plan)]
     return source, replace(plan, notes=[*source.notes, *plan.notes, *degrees])
 

@@ -6,6 +6,7 @@ The idea is LLM-QAT's (Liu and others, 2023).
 import gc
 import os
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from random import Random
 
@@ -16,7 +17,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from saliq.calibration import Calibration
 from saliq.calibration.encoder import Encoder
 from saliq.calibration.notes import Notes
-from saliq.calibration.openings import Draft, Openings, openings_by_row
+from saliq.calibration.openings import Draft, openings_by_row
 from saliq.core.devices import has_fast_bfloat16
 from saliq.core.errors import CalibrationError, ModelError, ResourceError
 from saliq.core.files import format_bytes
@@ -31,7 +32,7 @@ from saliq.source.walk import release_heap
 NAME = "self"
 ORIGIN = "the model's own samples"
 _INSTEAD = "Leave out --calib to use the embedded corpus."
-_MOST_ROWS_AT_ONCE = {"cpu": 32, "cuda": 128}
+_MOST_ROWS_AT_ONCE = {"cpu": 32, "cuda": 1024}
 _WORKING_ROOM = 192 << 20
 # A cache is copied as it grows, and the allocator keeps some of what that frees.
 _CACHE_COPIES = 2
@@ -138,46 +139,53 @@ class _Writer:
 
 def sampled(run: Run, tokenizer: PreTrainedTokenizerBase | None) -> Calibration:
     """The run's calibration, with its blank rows written."""
-    blank, notes = run.calibration, Notes()
-    length, vocabulary = len(blank.rows[0]), run.source.config.get_text_config().vocab_size
+    blank, rows = run.calibration, list[list[int]]()
+    notes = write(run, tokenizer, range(len(blank.rows)), len(blank.rows[0]), rows.extend)
+    return replace(blank, rows=rows, notes=blank.notes + notes)
+
+
+def write(
+    run: Run,
+    tokenizer: PreTrainedTokenizerBase | None,
+    numbers: range,
+    length: int,
+    take: Callable[[list[list[int]]], None],
+) -> list[str]:
+    """The rows of these `numbers`, a batch at a time. Returns notes, once the model is gone."""
+    source, device, progress, notes = run.source, run.device, run.progress, Notes()
+    vocabulary = source.config.get_text_config().vocab_size
     encoder = Encoder(tokenizer, vocabulary, run.template_options or {}, notes)
-    openings = openings_by_row(encoder, len(blank.rows), length, run.recipe.seed, notes)
-    rows = _write(run, encoder, openings, length)
-    return replace(blank, rows=rows, notes=blank.notes + notes.lines)
-
-
-def _write(run: Run, encoder: Encoder, openings: list[Openings], length: int) -> list[list[int]]:
-    """A row of `length` tokens for each of `openings`. The model is gone when this returns."""
-    source, device, progress = run.source, run.device, run.progress
+    openings = openings_by_row(encoder, numbers.stop, length, run.recipe.seed, notes)
     tokenizer = encoder.require_tokenizer()
     memory = Budget.of(budget.read_limits(run.max_memory, device), device)
     dtype = choose_dtype(source, memory, device)
-    vocabulary = source.config.get_text_config().vocab_size
     stops = whole.stop_tokens(source) | {tokenizer.eos_token_id} - {None}
     banned = {tokenizer.pad_token_id, tokenizer.unk_token_id} - {None} | whole.media_tokens(source)
     banned = banned - stops | set(range(max(tokenizer.get_vocab().values()) + 1, vocabulary))
-    drafts = [Draft(supply, stops, encoder.separator) for supply in openings]
-    randoms = [Random(f"samples {run.recipe.seed} {row}") for row in range(len(drafts))]
 
-    progress.note(f"Sampling {len(drafts)} x {length} tokens from the model on {device}.")
+    progress.note(f"Sampling {len(numbers)} x {length} tokens from the model on {device}.")
     with (
         budget.capped(device, memory.limits.device),
         whole.whole_model(source, device, dtype) as model,
     ):
         release_heap()
-        per_row = _CACHE_COPIES * whole.cache_bytes(model, drafts[0].dictated[0], length)
+        per_row = _CACHE_COPIES * whole.cache_bytes(model, tokenizer.eos_token_id or 0, length)
         fitting = (_room(memory.planned, device) - _WORKING_ROOM) // (
             per_row + _BYTES_PER_LOGIT * vocabulary
         )
         # A power of two, so that a little more or less free memory seldom changes the last bits.
         at_once = min(1 << max(fitting, 1).bit_length() - 1, _MOST_ROWS_AT_ONCE[device.type])
         forbidden = torch.tensor(sorted(banned), dtype=torch.long, device=device)
-        writer = _Writer(model, forbidden, len(drafts) * length, progress)
-        for start in range(0, len(drafts), at_once):
-            batch = slice(start, start + at_once)
-            writer.fill(drafts[batch], randoms[batch], length)
+        writer = _Writer(model, forbidden, len(numbers) * length, progress)
+        for start in range(0, len(numbers), at_once):
+            batch = numbers[start : start + at_once]
+            drafts = [Draft(openings[row], stops, encoder.separator) for row in batch]
+            writer.fill(
+                drafts, [Random(f"samples {run.recipe.seed} {row}") for row in batch], length
+            )
+            take([draft.tokens for draft in drafts])
     del model, writer
     gc.collect()
     release_heap()
     torch.cuda.empty_cache()
-    return [draft.tokens for draft in drafts]
+    return notes.lines

@@ -11,7 +11,7 @@ from saliq.recipe import efforts
 from saliq.recipe.scheme_choice import SchemeChoice
 from saliq.schemes import WIDTHS
 
-EffortName = Literal["rtn", "awq", "fast", "standard", "best"]
+EffortName = Literal["rtn", "awq", "fast", "standard", "best", "max"]
 KvCache = Literal["fp8"]
 Vision = Literal["float", "int4", "int8", "w8a8"]
 _TOWER_BITS = {"int4": 4, "int8": 8}

@@ -26,6 +26,7 @@ _USUAL_ROW_LENGTH = 512
 # Gradients are taken of rows of at most so many tokens.
 GRADIENT_ROW_LENGTH = 512
 BLOCK_GRADIENT_ROWS = 4
+TUNING_ROWS = 16  # for each update
 # The most outputs whose gradients are related to each other: within a block, and through the model.
 BLOCK_BAND, MODEL_BAND = 512, 2048
 
@@ -102,6 +103,17 @@ def gradient_batches(run: Run, parts: Sequence[Sequence[int]]) -> list[Batch]:
     for part in parts[world.size - 1 - world.rank :: world.size]:
         batches.append(_text_batch(model, [rows[i] for i in part], None, False, run.device))
         batches[-1].index = batches[-1].gradient_row = part[0]
+    return batches
+
+
+def paired_batches(run: Run, rows: Rows) -> list[Batch]:
+    """This rank's share of `rows`, for both streams and then backwards. None is padded."""
+    world, batches = run.world, []
+    tokens = min(run.chunking.gradient_tokens, sum(map(len, rows)) // world.size)
+    for index, part in enumerate(_batched(rows, tokens, may_pad=False)):
+        if index % world.size == world.rank:
+            batches.append(_text_batch(run.source.model, part, None, True, run.device))
+            batches[-1].index = index
     return batches
 
 

@@ -1,7 +1,7 @@
 """The passes through the model that a recipe calls for. Every rank makes them all.
 
 An effort with a baseline first makes the baseline's result. It then makes its own, guided by the
-Fisher pass, and keeps that only if its held-out KL is lower.
+Fisher pass, and keeps that only if its held-out KL is lower. So it is with tuned steps.
 """
 
 import contextlib
@@ -19,9 +19,16 @@ from saliq.quantization.blocks.loop import BlockLoop
 from saliq.quantization.memory import budget, fitting
 from saliq.quantization.memory.footprint import Footprint, Tokens
 from saliq.quantization.plan import mix, widths
-from saliq.quantization.resume.journal import GUIDED_FOLDER, Journal, intact_record, write_record
+from saliq.quantization.resume.journal import (
+    GUIDED_FOLDER,
+    TUNED_FOLDER,
+    Journal,
+    intact_record,
+    write_record,
+)
 from saliq.quantization.run import Run
 from saliq.quantization.sensitivity.fisher_pass import FisherPass
+from saliq.quantization.tuning.stage import tuned
 from saliq.recipe.efforts import Effort
 
 _BASELINE_FILE = "baseline.json"
@@ -108,7 +115,8 @@ class Passes:
         elif run.plan.measures_sensitivity:
             run.plan = widths.with_widths(run.source, run.plan, self._fisher_pass.sensitivity())
         if effort.baseline is not None:
-            return self._against(effort.baseline)
+            solved = self._against(effort.baseline)
+            return self._tuned_if_better(solved) if effort.tunes_steps and solved.trial else solved
         return self._block_pass(effort, run.calibration, run.work, self._fisher_pass)
 
     def _measured_types(self) -> dict[str, str]:
@@ -173,4 +181,18 @@ class Passes:
         )
         kept = guided if is_better else first or self._baseline(baseline)
         kept.trial = {"standard_kl": to_beat["kl"], "guided_kl": _kl(guided), "kept": name}
+        return kept
+
+    def _tuned_if_better(self, solved: Run) -> Run:
+        run = self._run
+        whole = solved.for_pass(run.plan.effort, run.calibration, solved.work)
+        if (result := tuned(whole, run.work / TUNED_FOLDER, self._fisher_pass)) is None:
+            return solved
+        is_better = _kl(result) < _kl(solved)
+        run.progress.note(
+            f"Held-out KL is {_kl(result):.4g} against {_kl(solved):.4g} before tuning, so the "
+            f"{'tuned' if is_better else 'earlier'} steps are kept."
+        )
+        kept, trial = result if is_better else solved, {"tuned_kl": _kl(result)}
+        kept.trial = (solved.trial or {}) | trial | ({"kept": "tuned"} if is_better else {})
         return kept

@@ -78,7 +78,7 @@ def estimate(
     output += sum(path.stat().st_size for path in source.side_files.values())
     # The old snapshot stays until the new one is whole.
     streams = ranks * (2 * footprint.stream_bytes + _paged_bytes(footprint, chunking))
-    rounds = 1 if plan.effort.baseline is None else 2
+    rounds = 1 + (plan.effort.baseline is not None) + plan.effort.tunes_steps
     scratch = rounds * (streams + output // 50) + (rounds - 1) * output + joining_bytes(output)
     return Needs(output, scratch + footprint.gradients.disk_bytes + _fetched_bytes(source))
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -261,9 +261,13 @@ class Footprint:
     def _solving_peak(self, chunking: Chunking) -> int:
         return max(peak for block in self._blocks for peak in self._block_peaks(block, chunking))
 
+    def _backward_peak(self, chunking: Chunking) -> int:
+        gradients = self.gradients
+        return max(gradients.fisher_pass_bytes(chunking), gradients.tuning_bytes(chunking))
+
     def shelf_room(self, chunking: Chunking) -> int:
         """Half of what the Fisher pass leaves of the GPU memory that solving takes later."""
-        own = max(self.gradients.fisher_pass_bytes(chunking), self._outer_peak(chunking))
+        own = max(self._backward_peak(chunking), self._outer_peak(chunking))
         return max(0, self._solving_peak(chunking) - own) // 2 if self.device.type == "cuda" else 0
 
     def peak(self, chunking: Chunking) -> Memory:
@@ -275,9 +279,8 @@ class Footprint:
         if not chunking.waits_in_block:
             routed = self.routed_bytes if chunking.keeps_routed else 0
             paged = Memory(chunking.device_room + routed, chunking.host_room + chunking.idle_room)
-        fisher_pass = self.gradients.fisher_pass_bytes(chunking)
-        work = max(work + paged.device, self._outer_peak(chunking), fisher_pass)
-        base = self._baseline
+        work = max(work + paged.device, self._outer_peak(chunking), self._backward_peak(chunking))
+        base = replace(self._baseline, host=self._baseline.host + self.gradients.factor_bytes)
         if self.device.type == "cuda":
             host = _GPU_LIBRARIES.host + self._host_beside_gpu(chunking) + paged.host
             return Memory(base.device + _GPU_LIBRARIES.device + work, base.host + host)

@@ -8,8 +8,9 @@ from saliq.quantization.blocks.batching import (
     BLOCK_GRADIENT_ROWS,
     GRADIENT_ROW_LENGTH,
     MODEL_BAND,
+    TUNING_ROWS,
 )
-from saliq.quantization.memory.block_shapes import BlockShape, GroupShape
+from saliq.quantization.memory.block_shapes import BlockShape, GroupShape, expert_weights
 from saliq.quantization.memory.chunking import TRYING_COPIES, Chunking
 from saliq.quantization.plan.layers import Plan
 from saliq.solver.output_feedback import band_width
@@ -44,6 +45,9 @@ class GradientFootprint:
         self._measures_sensitivity = plan.measures_sensitivity
         self._effort = effort = plan.effort
         self._fisher_tokens = min(plan.fisher_rows * self._row, tokens)
+        groups = (o * i // plan.scheme_of(n).group_width(i) for n, (o, i) in plan.packed.items())
+        # On the host: a factor for each step, and two moments of its gradient.
+        self.factor_bytes = 12 * sum(groups) if effort.tunes_steps else 0
         self.block_gradient_tokens = 0
         if (effort.baseline or effort).block_gradients:
             self.block_gradient_tokens = min(BLOCK_GRADIENT_ROWS * self._row, tokens // 2)
@@ -95,6 +99,19 @@ class GradientFootprint:
         going_back = max(self._going_back(block, chunking) for block in self._blocks)
         return 8 * self._fisher_tokens * self._hidden + going_back
 
+    def _tuning(self, block: BlockShape, chunking: Chunking) -> int:
+        """Both models' weights may be in float32, beside the codes and one weight's gradient."""
+        weights = [g.weights + sum(map(expert_weights, g.experts)) for g in block.groups]
+        held = (1 + chunking.overlaps_io) * (block.stored_bytes + sum(weights)) + 9 * sum(weights)
+        batch = max(self._row, min(chunking.gradient_tokens, TUNING_ROWS * self._row))
+        return held + 4 * max(weights) + self._backward_bytes(block.groups, [], batch, chunking)
+
+    def tuning_bytes(self, chunking: Chunking) -> int:
+        if not self._effort.tunes_steps:
+            return 0
+        streams = 16 * TUNING_ROWS * self._row * self._hidden
+        return streams + max(self._tuning(block, chunking) for block in self._blocks)
+
     def head_bytes(self, chunking: Chunking) -> int:
         """Beside the head, when the Fisher pass turns back."""
         if not self._fisher_tokens:
@@ -109,4 +126,4 @@ class GradientFootprint:
         bands = max(map(self.stored_bands_bytes, self._blocks))
         baseline = self._effort.baseline  # It keeps the bands of a pass of its own.
         kept = bands if baseline and baseline.fisher_rows and not self._measures_sensitivity else 0
-        return self._depth * (max(states, bands) + kept) + 4 * states
+        return self._depth * (max(states, bands) + kept) + 4 * states + 2 * self.factor_bytes

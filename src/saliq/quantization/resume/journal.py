@@ -26,6 +26,7 @@ from saliq.quantization.scan import Scan
 
 FORMAT_VERSION = 1
 GUIDED_FOLDER = "guided"  # for the best effort's second set of blocks
+TUNED_FOLDER = "tuned"  # for the set whose steps are tuned
 _CALIBRATION_FILE = "calibration.json"
 _CHECKSUM_KEY = "checksum"
 _LEFTOVERS = ("*.partial", ".tmp*", "staged-*")

@@ -144,6 +144,27 @@ def from_stored(
         weight = _decode(run, block, name, original.shape, shard)
         weight = replace(weight, steps=replay.get(f"{name}.{_STEPS}", weight.steps))
         weight = replace(weight, zeros=replay.get(f"{name}.{_ZEROS}", weight.zeros))
-        ones = original.new_ones(original.shape[:-1], dtype=torch.float32)
+        ones = weight.codes.new_ones(original.shape[:-1], dtype=torch.float32)
         solved[name] = SolvedLinear(weight, replay.get(f"{name}.input_scale", ones))
     return solved
+
+
+def with_steps_times(
+    run: Run,
+    block: Block,
+    originals: Mapping[str, Tensor],
+    shard: Mapping[str, Tensor],
+    replay: Mapping[str, Tensor],
+    factors: Mapping[str, Tensor],
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The shard and its replay, with each layer's steps multiplied by its `factors`."""
+    new_shard, new_replay = dict(shard), dict(replay)
+    for name, original in originals.items():
+        scheme = run.plan.scheme_of(block.path(name))
+        weight = _decode(run, block, name, original.shape, shard)
+        steps = scheme.storable(weight.steps * factors[name])
+        tuned = replace(weight, steps=steps.to(weight.steps.dtype))
+        new_shard |= _encode(run.source, block, name, tuned, run.plan.layout, scheme)
+        if (key := f"{name}.{_STEPS}") in replay:
+            new_replay[key] = replay[key] * (steps / weight.steps).nan_to_num(1, 1, 1)
+    return new_shard, new_replay

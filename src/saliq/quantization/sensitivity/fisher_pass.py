@@ -21,7 +21,6 @@ from saliq.checkpoint.weight_files import list_tensors
 from saliq.conversion.staging import save_tensors
 from saliq.core.errors import first_line
 from saliq.core.files import file_digest, read_json
-from saliq.core.torch_compat import tree_map_only
 from saliq.formats.layout import Tensors
 from saliq.hf.paused_forward import Entering, Finished, first_tensor, standing_in
 from saliq.hf.skeleton import Block
@@ -45,6 +44,7 @@ from saliq.quantization.sensitivity.gradients import (
     Tap,
     objections_of_autograd,
     pulled_back,
+    with_stand_in,
 )
 from saliq.quantization.sensitivity.meter import SensitivityMeter
 from saliq.quantization.sensitivity.output_moments import attended_linears
@@ -58,12 +58,6 @@ from saliq.quantization.sensitivity.tables import (
 from saliq.source.walk import release_heap
 
 _TOKENS_AT_ONCE = 32
-
-
-def _with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
-    """`structure` with a copy of `tensor` in its place, and the leaf that the copy comes from."""
-    leaf = tensor.detach().requires_grad_()
-    return tree_map_only(Tensor, lambda t: leaf.clone() if t is tensor else t, structure), leaf
 
 
 def _random_change(logits: Tensor, random: torch.Generator, is_thorough: bool = False) -> Tensor:
@@ -225,7 +219,7 @@ class FisherPass:
         try:
             with objections_of_autograd():
                 with torch.enable_grad(), watching:
-                    given, leaf = _with_stand_in(output, first_tensor(output))
+                    given, leaf = with_stand_in(output, first_tensor(output))
                     finished = cast(Finished, batch.forwards[0].resume(given))
                 logits = getattr(finished.output, "logits", None)
                 if logits is not None and logits.requires_grad:
@@ -241,12 +235,8 @@ class FisherPass:
     def _through_block(
         self, forward: BlockForward, entry: Entering, gradient: Tensor, tap: Tap
     ) -> Tensor:
-        tape = GradientTape(forward, tap)
         try:
-            with tape.recording():
-                (args, kwargs), leaf = _with_stand_in((entry.args, entry.kwargs), entry.hidden)
-                output = first_tensor(entry.block.call(*args, **kwargs))
-                return tape.rewind(output, gradient, leaf)[0]
+            return GradientTape(forward, tap).through(entry, gradient)
         except NoGradientError as error:
             self._note_once(entry.block.name, error, "Such blocks get no output feedback.")
             return gradient  # The residual stream carries it past the block.

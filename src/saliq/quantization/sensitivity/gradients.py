@@ -1,7 +1,7 @@
 """Gradients through one block of the original model, taken at the outputs of its linears."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from saliq.core.exhaustion import is_out_of_memory
 from saliq.core.products import add_product, product
-from saliq.hf.paused_forward import standing_in
+from saliq.core.torch_compat import tree_map_only
+from saliq.hf.paused_forward import Entering, first_tensor, standing_in
 from saliq.quantization.blocks.forward import BlockForward, ExpertsProjection, Projection
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.chunking import TRYING_COPIES
@@ -43,6 +44,12 @@ def pulled_back(outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Ten
         return torch.autograd.grad(outputs, leaves, gradient, materialize_grads=True)
 
 
+def with_stand_in(structure: Any, tensor: Tensor) -> tuple[Any, Tensor]:
+    """`structure` with a copy of `tensor` in its place, and the leaf that the copy comes from."""
+    leaf = tensor.detach().requires_grad_()
+    return tree_map_only(Tensor, lambda t: leaf.clone() if t is tensor else t, structure), leaf
+
+
 class _Tapped(torch.autograd.Function):
     """Keeps the weight as it is stored, where autograd would keep a cast copy of every one."""
 
@@ -68,34 +75,42 @@ class _Tapped(torch.autograd.Function):
 
 @dataclass(frozen=True)
 class _TappedExperts(ExpertsProjection):
-    multiply: Callable[[str, Tensor, Tensor, Tensor | None], Tensor]
+    multiply: Callable[[str, Tensor, Tensor, Tensor | None, int], Tensor]
 
     def expert(self, stack: str, index: int) -> Any:
         weight, bias = self.stacks[stack][index], self.bias(stack, index)
-        return lambda inputs: self.multiply(stack, inputs, weight, bias)
+        return lambda inputs: self.multiply(stack, inputs, weight, bias, index)
 
 
 class GradientTape:
     """Runs a block's linears so that `tap` hears of each on the way back."""
 
-    def __init__(self, forward: BlockForward, tap: Tap) -> None:
-        self._forward = forward
+    def __init__(
+        self, forward: BlockForward, tap: Tap, weights: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`weights` stand in for the original's."""
+        self._forward, self._weights = forward, weights or forward.weights
         self._tap = tap
         # Ties every linear into the graph, whether or not its inputs are.
         self._anchor = torch.zeros((), device=forward.device, requires_grad=True)
 
-    def _product(self, name: str, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _Tapped.apply(
-            inputs, self._anchor, weight, bias, self._forward.dtype, name, self._tap
-        )
+    def tap_at(self, weight: Tensor, expert: int | None) -> Tap:
+        """For the product with one `weight`, which may be an expert's."""
+        return self._tap
+
+    def _product(
+        self, name: str, inputs: Tensor, weight: Tensor, bias: Any, expert: int | None = None
+    ) -> Tensor:
+        tap = self.tap_at(weight, expert)
+        return _Tapped.apply(inputs, self._anchor, weight, bias, self._forward.dtype, name, tap)
 
     def multiply(self, name: str, inputs: Tensor, *routing: Tensor) -> Tensor:
         forward = self._forward
         if (layout := forward.experts.get(name)) is None:
             return self._product(
-                name, inputs, forward.weights[name], forward.floats.get(f"{name}.bias")
+                name, inputs, self._weights[name], forward.floats.get(f"{name}.bias")
             )
-        stacks = {stack: forward.weights[f"{name}.{stack}"] for stack in layout.stacks}
+        stacks = {stack: self._weights[f"{name}.{stack}"] for stack in layout.stacks}
         experts = _TappedExperts(
             layout,
             stacks,
@@ -121,6 +136,12 @@ class GradientTape:
     def rewind(self, outputs: Tensor, gradient: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
         """Returns the gradient at `leaves`."""
         return pulled_back(outputs, gradient, *leaves, self._anchor)[:-1]
+
+    def through(self, entry: Entering, gradient: Tensor) -> Tensor:
+        """From the `gradient` at the block's output to that at its hidden states."""
+        with self.recording():
+            (args, kwargs), leaf = with_stand_in((entry.args, entry.kwargs), entry.hidden)
+            return self.rewind(first_tensor(entry.block.call(*args, **kwargs)), gradient, leaf)[0]
 
 
 def _dampings(effort: Effort) -> tuple[float, ...]:

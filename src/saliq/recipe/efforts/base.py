@@ -41,6 +41,10 @@ class Effort:
     # Whether each block's own gradients will do, where the Fisher pass cannot run or does not pay.
     may_take_one_pass: bool = False
 
+    # Whether steps are then tuned by gradient: on the rows, and on more that the model writes.
+    tunes_steps: bool = False
+    own_rows_per_sample: int = 0
+
     # Its result is made first, and is kept unless this effort's has a lower held-out KL.
     baseline: Effort | None = None
     # If not, no engine's rules shape the result.

@@ -1,0 +1,1 @@
+"""Tuning a solved model's steps by gradient, against the original's predictions."""
