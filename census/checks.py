@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 import saliq
+from census import speech
 from census.references import folded, plainly_rounded, with_listed_experts
 from census.specimens import random_text
 from saliq.core.divergence import Comparison
+from saliq.hf.auto_classes import listens
 from saliq.hf.text_inputs import text_inputs
 
 _CALIBRATION_ROWS = 32
@@ -122,6 +124,11 @@ def quantize_and_check(model: nn.Module, source: Path, out: Path, **options: Any
     """`source` is where `model` is saved. Raises `CheckError`, or whatever saliq raises."""
     calib = random_text(_CALIBRATION_ROWS, seed=1)
     options = {"calib": calib.tolist(), "samples": len(calib), "seq_len": calib.shape[1]} | options
+    if listens(model.config):
+        options["calib"] = speech.recordings(source.with_name("recordings"))
+        scored = speech.heard(source, _SCORED_ROWS)
+    else:
+        scored = text_inputs(model.config, random_text(_SCORED_ROWS, seed=2).tolist())
     # Bfloat16 operands, which some processors would take, are too coarse to show a small fault.
     in_float32 = mock.patch("saliq.core.products.has_fast_bfloat16", return_value=False)
     with in_float32, _recorded_passes(type(model).__name__) as passes:
@@ -129,16 +136,17 @@ def quantize_and_check(model: nn.Module, source: Path, out: Path, **options: Any
     trusted = options.get("trust_remote_code", False)
     reloaded = saliq.load(out, torch.float32, "cpu", trust_remote_code=trusted)
     _check_streams(model, reloaded, passes)
-    ids = random_text(_SCORED_ROWS, seed=2)
-    original = logits(model, ids)
+    original = _logits_for(model, scored)
     model = with_listed_experts(model)
     _check_untouched(model, reloaded, report)
     _check_accounted_for(model, report)
 
-    off = _distance(original, logits(folded(model, reloaded, report, out), ids))
+    off = _distance(original, _logits_for(folded(model, reloaded, report, out), scored))
     _require(off < _EXACT, f"the folded scales move the logits by {off:.1e}")
 
     rounded = plainly_rounded(model, report)
-    kl, rounding_kl = (_kl(original, logits(changed, ids)) for changed in (reloaded, rounded))
+    kl, rounding_kl = (
+        _kl(original, _logits_for(changed, scored)) for changed in (reloaded, rounded)
+    )
     _require(kl < rounding_kl, f"KL is {kl:.2e}, and plain rounding's {rounding_kl:.2e}")
     return Result(report, reloaded, kl, rounding_kl)

@@ -84,6 +84,17 @@ _SHARED_ATTENTION = {
     "num_key_value_heads": 4,
 }
 _DECODER = {"is_decoder": True}
+_NARROW = {"hidden_dim": 64}
+_FEW_FILTERS = {"conv_dim": [8] * 7}
+_CONFORMER = {"speech_encoder_layers": 2, "speech_encoder_intermediate_size": 128}
+# As speech models, where some are of another kind too.
+SPEECH_SIZES: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("seamless_m4t", "seamless_m4t_v2"), _CONFORMER),
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "speech-encoder-decoder": {"encoder": _FEW_FILTERS, "decoder_start_token_id": 1},
+    "speecht5": _FEW_FILTERS | {"vocab_size": VOCABULARY},
+    "whisper": {"max_source_positions": 50},  # a second
+}
 _VISION_START = {"vision_start_token_id": 250}
 
 # Laid over the shrunk settings of a type, also where it is a part of another. They fill in what the
@@ -98,9 +109,13 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("data2vec-text", "ernie", "megatron-bert", "rembert", "roberta"), _DECODER),
     **dict.fromkeys(("roberta-prelayernorm", "roc_bert", "roformer", "xlm-roberta"), _DECODER),
     **dict.fromkeys(("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), _VISION_START),
+    **dict.fromkeys(("granite_speech_encoder", "granite_speech_plus_encoder"), _NARROW),
     "apertus1p5": {"image_token_offset": 192, "audio_token_offset": 224},
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 250}},
+    "cohere_asr_v2": {
+        "alignment_head_config": {"word_timestamp_layer": 0, "word_boundary_layer": 1}
+    },
     "cohere_compass_text": {
         "rope_parameters": {
             _FULL: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
@@ -123,6 +138,7 @@ OWN_SIZES: dict[str, dict[str, Any]] = {
     "emu3": {"vocabulary_map": {"<|extra_200|>": 250, "<image>": 251}},
     "ernie4_5_vl_moe_text": _THREE_AXES,
     "falcon_h1": {"mamba_d_head": 16},
+    "fun_asr_nano": {"adaptor_config": {"intermediate_size": 16}},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 128, "activation_sparsity_pattern": None},
     "glm4v_moe_text": {"rope_parameters": {"mrope_section": [2, 1, 1]}},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "4/8"},

@@ -6,19 +6,23 @@ from typing import Any, Literal
 import transformers
 from transformers.models.auto import modeling_auto
 
-Kind = Literal["causal", "vision", "encoder", "seq2seq"]
+from census.sizes import SPEECH_SIZES
+
+Kind = Literal["causal", "vision", "encoder", "seq2seq", "speech"]
 
 _AUTO_CLASSES: dict[Kind, str] = {
     "causal": "AutoModelForCausalLM",
     "vision": "AutoModelForImageTextToText",
     "encoder": "AutoModelForMaskedLM",
     "seq2seq": "AutoModelForSeq2SeqLM",
+    "speech": "AutoModelForSpeechSeq2Seq",
 }
 _ARCHITECTURES: dict[Kind, dict[str, str]] = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "vision": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     "encoder": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "speech": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
 }
 
 
@@ -35,6 +39,8 @@ class Subject:
     @property
     def settings(self) -> dict[str, Any]:
         """Types that come in both kinds are made causal by their sizes."""
+        if self.kind == "speech":
+            return SPEECH_SIZES.get(self.model_type, {})
         is_both = self.kind == "encoder" and self.model_type in _ARCHITECTURES["causal"]
         return {"is_decoder": False, "causal": False} if is_both else {}
 

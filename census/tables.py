@@ -19,6 +19,7 @@ _TITLES: dict[Kind, str] = {
     "vision": "Vision-language models",
     "encoder": "Masked language models",
     "seq2seq": "Sequence-to-sequence models",
+    "speech": "Speech models",
 }
 _LISTED_BY = {"both": "format", "vllm": "format", "unjudged": "transformers", "skipped": "skipped"}
 

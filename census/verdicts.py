@@ -14,8 +14,10 @@ import saliq
 from census.checks import CheckError, block_of, quantize_and_check
 from census.configs import tiny_config
 from census.specimens import build
+from census.speech import save_settings
 from census.subjects import Subject
 from saliq.core.errors import first_line
+from saliq.hf.auto_classes import listens
 
 Outcome = Literal["pass", "refused", "not built", "FAILED"]
 
@@ -73,6 +75,8 @@ def examine(subject: Subject) -> Verdict:
         try:
             model = build(subject.auto_class, tiny_config(subject.model_type, **subject.settings))
             model.save_pretrained(source)
+            if listens(model.config):
+                save_settings(model, source)
         except Exception as error:  # From transformers, which raises whatever it likes.
             return Verdict("not built", " ".join(str(error).split()).partition(". ")[0])
         return _judge(model, source, Path(work, "out"))

@@ -35,6 +35,7 @@ UNUSUAL = [
     Subject("encoder", "modernbert"),  # attention in both directions
     Subject("seq2seq", "fsmt"),  # a decoder with embeddings of its own, and positions first
     Subject("seq2seq", "t5"),  # two stacks, and a bias that each first block makes for the rest
+    Subject("speech", "cohere_asr"),  # a feature extractor that gives more than tensors
 ]
 MAIN = [Subject("causal", "llama"), Subject("causal", "mixtral"), Subject("vision", "llava")]
 REFUSED = {
@@ -68,6 +69,12 @@ def test_is_refused_early_with_the_reason(subject):
     verdict = verdict_on(subject)
     assert verdict.outcome == "refused"
     assert REFUSED[subject] in verdict.detail
+
+
+@pytest.mark.slow
+def test_a_model_with_float32_positions_transcribes_in_bfloat16(monkeypatch):
+    monkeypatch.setattr("saliq.quantization.own_text.has_fast_bfloat16", lambda _: True)
+    assert verdict_on(Subject("speech", "speech_to_text")).outcome == "pass"
 
 
 def test_a_wrong_fold_fails_the_census(monkeypatch):

@@ -39,7 +39,7 @@ class Listener:
         wave = (sound / _FULL_SCALE).numpy()
         with torch.autocast("cpu", enabled=False):  # It ends in numpy, which has no bfloat16.
             found = self._extractor(wave, sampling_rate=self.rate, return_tensors="pt")
-        return {name: tensor.to(device) for name, tensor in found.items()}
+        return {name: own.to(device) for name, own in found.items() if isinstance(own, Tensor)}
 
     def inputs(
         self, sound: Tensor, ids: Sequence[int], device: torch.device | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -47,7 +47,10 @@ def whole_model(
     tensors = {name: b.to(device) for name, b in model.named_buffers(remove_duplicate=False)}
 
     def placed(name: str, tensor: Tensor) -> Tensor:
-        return tensor.to(device, (planned(name) or dtype) if tensor.is_floating_point() else None)
+        # A CPU's LayerNorm takes inputs of any type with float32 gains, and only with those.
+        is_norm = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.LayerNorm)
+        own = torch.float32 if is_norm else planned(name) or dtype
+        return tensor.to(device, own if tensor.is_floating_point() else None)
 
     for names in (source.outer_names(), *(source.block_names(b).values() for b in source.blocks)):
         read = source.read(list(names))

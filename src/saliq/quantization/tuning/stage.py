@@ -70,6 +70,7 @@ def tuned(solved: Run, folder: Path, fisher_pass: FisherPass) -> Run | None:
         return None
     if world.is_leader:
         _write_blocks(solved, factors, journal)
+    solved.progress.note("Scoring the tuned steps.")
     # Only a packed head is still to be solved.
     rows = solved.calibration.rows if solved.plan.head else []
     run = solved.for_pass(solved.plan.effort, replace(solved.calibration, rows=rows), folder)
