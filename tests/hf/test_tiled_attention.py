@@ -49,3 +49,17 @@ def test_a_model_predicts_the_same(monkeypatch, family, settings, padding, role,
         found = PausedForward(lambda: model(ids, mask, use_cache=False), role).resume().output
     assert bool(calls) == is_tiled and ALL_ATTENTION_FUNCTIONS["sdpa"] is usual
     torch.testing.assert_close(found.logits, model(ids, mask).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("padding", "is_stacked"), [(0, True), (3, False)])
+def test_a_model_writes_the_same(monkeypatch, padding, is_stacked):
+    model, ids = tiny_model(), torch.randint(1, 200, (2, 9))
+    mask = torch.ones_like(ids)
+    mask[0, :padding] = 0
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    calls, real = [], tiled_attention.last_attention
+    monkeypatch.setattr(tiled_attention, "last_attention", lambda *a: calls.append(1) or real(*a))
+    with tiled_attention.stacked_decoding():
+        found = model.generate(ids, attention_mask=mask, **options).logits
+    assert bool(calls) == is_stacked
+    torch.testing.assert_close(found, model.generate(ids, attention_mask=mask, **options).logits)

@@ -1,4 +1,4 @@
-"""Causal attention in float32, where the way that transformers calls PyTorch's is slow.
+"""Causal attention, where the way that transformers calls PyTorch's is slow.
 
 On a CPU that multiplies with the BLAS; where oneDNN is twice as fast, so are plain products. On a
 GPU it writes out all the scores, unless each head has keys of its own.
@@ -6,7 +6,7 @@ GPU it writes out all the scores, unless each head has keys of its own.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from saliq.hf.paused_forward import current_role
 
 _QUERIES_AT_ONCE = 128
 _SHORTEST_ROW = 256  # Below this, the calls cost more than they spare.
+
+_Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
@@ -43,6 +45,12 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) 
     return outputs.flatten(2, 3)
 
 
+def last_attention(query: Tensor, key: Tensor, value: Tensor, scaling: float) -> Tensor:
+    """For one token. Heads that share keys go as its rows, since a single row is slow."""
+    stacked = query.reshape(len(query), key.shape[1], -1, query.shape[-1])
+    return scaled_dot_product_attention(stacked, key, value, scale=scaling).flatten(1, 2)[:, None]
+
+
 def _is_plainly_causal(module: nn.Module, mask: Tensor | None, options: dict[str, Any]) -> bool:
     is_causal = options.get("is_causal")
     if is_causal is None:
@@ -57,8 +65,8 @@ def _is_float_tensor(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def tiled_attention() -> Iterator[None]:
-    """Within it, paused forwards take `causal_attention` wherever it gives the same result."""
+def _attending(suits: Callable[[Tensor, Tensor], bool], way: _Attention) -> Iterator[None]:
+    """Within it, plainly causal attention goes this `way`, for a query and key that it `suits`."""
     usual = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
     def attend(
@@ -70,14 +78,11 @@ def tiled_attention() -> Iterator[None]:
         *more: Any,
         **options: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        is_ours = current_role() is not None and not torch.is_grad_enabled()
-        is_float = all(t.dtype == torch.float32 for t in (query, key, value))
-        is_square = (len(query), query.shape[2]) == (len(key), key.shape[2])
-        suits = is_float and is_square and query.shape[2] >= _SHORTEST_ROW and not more
-        if not (is_ours and suits and _is_plainly_causal(module, attention_mask, options)):
+        is_alike = query.dtype == key.dtype == value.dtype and len(query) == len(key)
+        is_ours = is_alike and not (more or torch.is_grad_enabled()) and suits(query, key)
+        if not (is_ours and _is_plainly_causal(module, attention_mask, options)):
             return usual(module, query, key, value, attention_mask, *more, **options)
-        scaling = options.get("scaling") or query.shape[-1] ** -0.5
-        return causal_attention(query, key, value, scaling), None
+        return way(query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
 
     ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
     try:
@@ -87,3 +92,18 @@ def tiled_attention() -> Iterator[None]:
             del ALL_ATTENTION_FUNCTIONS["sdpa"]
         if ALL_ATTENTION_FUNCTIONS["sdpa"] is not usual:  # It was the user's own.
             ALL_ATTENTION_FUNCTIONS["sdpa"] = usual
+
+
+def tiled_attention() -> contextlib.AbstractContextManager[None]:
+    """Within it, paused forwards take `causal_attention` wherever it gives the same result."""
+
+    def suits(query: Tensor, key: Tensor) -> bool:
+        is_square = query.shape[2] == key.shape[2] >= _SHORTEST_ROW
+        return current_role() is not None and query.dtype == torch.float32 and is_square
+
+    return _attending(suits, causal_attention)
+
+
+def stacked_decoding() -> contextlib.AbstractContextManager[None]:
+    """Within it, a CPU takes `last_attention` for each new token."""
+    return _attending(lambda query, _: query.is_cpu and query.shape[2] == 1, last_attention)

@@ -13,6 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME
 from saliq.core.errors import ModelError, SaliqError, first_line
 from saliq.core.files import read_json
 from saliq.hf.skeleton import dtype_plan, language_part, lent
+from saliq.hf.tiled_attention import stacked_decoding
 from saliq.source.model import Source
 
 _MEDIA_TOKEN = re.compile(r"(image|video|audio|vision)\w*_token_(id|index)")
@@ -62,7 +63,7 @@ def whole_model(
     part.generation_config = GenerationConfig()  # The model's own would stop, penalise and cut off.
     # Tables that the skeleton computed are float32, whatever they meet.
     mixing = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-    with lent(model, tensors), mixing, torch.inference_mode():
+    with lent(model, tensors), mixing, stacked_decoding(), torch.inference_mode():
         yield part
 
 
