@@ -142,3 +142,15 @@ def test_a_file_named_self_is_reached_by_its_path(source, tmp_path, monkeypatch)
     by_name, by_path = (opened(source, calib).calibration for calib in ("self", "./self"))
     assert "--calib ./self" in by_name.notes[0]
     assert tiny_tokenizer().decode(by_path.rows[0]) == "Some text of my own."
+
+
+def test_the_head_is_not_repeated_for_each_row(tmp_path):
+    source, rows = opened(save_tiny(tmp_path / "source")).source, torch.randint(200, (7, 5))
+    with (
+        whole.whole_model(source, CPU, torch.bfloat16) as model,
+        torch.profiler.profile(record_shapes=True) as profile,
+    ):
+        whole.continue_rows(model, rows, 6, lambda logits: logits.argmax(-1))
+    shapes = [shape for event in profile.events() for shape in event.input_shapes]
+    outputs, inputs = model.lm_head.weight.shape
+    assert [inputs, outputs] in shapes and [len(rows), inputs, outputs] not in shapes

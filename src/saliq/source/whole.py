@@ -61,6 +61,9 @@ def whole_model(
     del read, distinct, moved
     part = language_part(model)
     part.generation_config = GenerationConfig()  # The model's own would stop, penalise and cut off.
+    if (head := part.get_output_embeddings()) is not None:
+        # For a prompt's last tokens as a view, a CPU would copy the head once for every row.
+        head.register_forward_pre_hook(lambda _, given: (given[0].contiguous(), *given[1:]))
     # Tables that the skeleton computed are float32, whatever they meet.
     mixing = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     with lent(model, tensors), mixing, stacked_decoding(), torch.inference_mode():
