@@ -309,9 +309,10 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
 
     if (!(at.stores && is_inside)) return;
     if (REFITS && at.warp == first_warp) given.steps[cell] = step;
+#pragma unroll 1  // Unrolled, it would hold on to 16 addresses from the start, and spill.
+    for (int k = 0; k < ROWS; ++k) pulls[k * outputs] = shared.values[at.warp][k][at.lane];
 #pragma unroll
     for (int k = 0; k < ROWS; ++k) {
-        pulls[k * outputs] = shared.values[at.warp][k][at.lane];
         errors[k * outputs] = error[k];
         codes[k * outputs] = code_of(level[k], zero);
     }
