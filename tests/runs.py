@@ -63,6 +63,7 @@ def divergence(model, folder, rows=ROWS[-2:]):
     return float((expected.exp() * (expected - actual)).sum(-1).mean())
 
 
+@torch.no_grad()
 def held_out_kl(source, folder):
     original = SavedModel(source).load(torch.float32, torch.device("cpu"))
     quantized, comparison = saliq.load(folder, torch.float32, "cpu"), Comparison()

@@ -37,7 +37,6 @@ def types_of(report):
     return {layer["name"].removeprefix("model."): layer["scheme"] for layer in report["layers"]}
 
 
-@torch.no_grad()
 def test_measured_types_take_no_more_room_and_do_less_harm(source, result, tmp_path):
     measured, file = result
     fixed, fixed_file = quantize_mix(source, tmp_path, "q3_k_m", fixed_mix=True)

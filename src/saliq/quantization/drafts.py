@@ -31,7 +31,7 @@ def measuring_hidden_rms(run: Run) -> Iterator[None]:
         yield
         return
     weights, sizes = cast(Rotated, run.source.checkpoint), []
-    gains = draft.final_gain.values(lambda key: weights.base.read([key])[key])
+    gains = draft.final_gain.values(weights.unrotated)
 
     def measure(_: object, given: tuple[Tensor, ...]) -> None:
         unrotated = weights.rotation.turned_back(given[0].float().cpu()) * gains

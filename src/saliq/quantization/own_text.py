@@ -150,6 +150,8 @@ def write(
     numbers: range,
     length: int,
     take: Callable[[list[list[int]]], None],
+    why: str = "--calib self",
+    cure: str = _INSTEAD,
 ) -> list[str]:
     """The rows of these `numbers`, a batch at a time. Returns notes, once the model is gone."""
     source, device, progress, notes = run.source, run.device, run.progress, Notes()
@@ -158,7 +160,7 @@ def write(
     openings = openings_by_row(encoder, numbers.stop, length, run.recipe.seed, notes)
     tokenizer = encoder.require_tokenizer()
     memory = Budget.of(budget.read_limits(run.max_memory, device), device)
-    dtype = choose_dtype(source, memory, device)
+    dtype = choose_dtype(source, memory, device, why, cure)
     stops = whole.stop_tokens(source) | {tokenizer.eos_token_id} - {None}
     banned = {tokenizer.pad_token_id, tokenizer.unk_token_id} - {None} | whole.media_tokens(source)
     banned = banned - stops | set(range(max(tokenizer.get_vocab().values()) + 1, vocabulary))

@@ -7,7 +7,6 @@ from saliq.core.errors import ModelError, ResourceError, first_line
 from saliq.hf.config import context_length
 from saliq.quantization import own_text
 from saliq.quantization.blocks.batching import GRADIENT_ROW_LENGTH, gradient_rows
-from saliq.quantization.memory import budget
 from saliq.quantization.opening import tokenizer_for
 from saliq.quantization.resume.journal import intact_record, write_record
 from saliq.quantization.run import Run
@@ -37,10 +36,9 @@ def _own_rows(run: Run, folder: Path) -> list[list[int]]:
         return rows
     context = context_length(run.source.config) or GRADIENT_ROW_LENGTH
     length = min(run.recipe.seq_len, context, GRADIENT_ROW_LENGTH)
-    memory = budget.Budget.of(budget.read_limits(run.max_memory, run.device), run.device)
     try:
-        own_text.choose_dtype(run.source, memory, run.device, "Writing text", _INSTEAD)
-        own_text.write(run, tokenizer, range(len(rows), count), length, keep)
+        numbers = range(len(rows), count)
+        own_text.write(run, tokenizer, numbers, length, keep, "Writing text", _INSTEAD)
     except ResourceError as error:
         run.progress.note(str(error))
     except ModelError as error:

@@ -107,7 +107,7 @@ class RotatedDraft(View):
     def __init__(self, base: Weights, draft: Draft, model: Rotated, hidden_rms: float) -> None:
         """`hidden_rms` is the usual RMS of the original's last hidden states."""
         super().__init__(base)
-        self._draft, self._rotation, self._unrotated = draft, model.rotation, model.base
+        self._draft, self._rotation, self._fetch = draft, model.rotation, model.unrotated
         self._final = draft.final_gain.values(self._fetch)
         self._hidden_rms = hidden_rms
         ratios = (self._gain(draft.ends.last_norm) / self._final).nan_to_num(1.0)
@@ -117,9 +117,6 @@ class RotatedDraft(View):
         energies = self._joining().square().sum(1).clamp(min=1e-30)
         self._last_gain = float((energies @ sizes.square() / energies.sum()).sqrt())
         self._stretch = sizes.copysign(ratios) / self._last_gain
-
-    def _fetch(self, key: str) -> Tensor:
-        return self._unrotated.read([key])[key]
 
     def _gain(self, key: str) -> Tensor:
         return replace(self._draft.final_gain, weight=key).values(self._fetch)

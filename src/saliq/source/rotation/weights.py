@@ -79,9 +79,12 @@ class Rotated(View):
         # One by one, so that each original is let go before the next is read.
         return tensors | {key: self._turned(key) for key in names if key in self.turns}
 
+    def unrotated(self, key: str) -> Tensor:
+        return self.base.read([key])[key]
+
     def _turned(self, key: str) -> Tensor:
         dtype = self.tensors[key].dtype
-        tensor = self.turns[key].apply(key, lambda k: self.base.read([k])[k], self.rotation, dtype)
+        tensor = self.turns[key].apply(key, self.unrotated, self.rotation, dtype)
         if dtype == torch.float16 and torch.stack(tensor.aminmax()).isinf().any():
             raise ModelError(f"--rotate takes {key} past float16's range. Leave --rotate out.")
         return tensor
