@@ -5,10 +5,11 @@ import torch
 
 from saliq.quantization.plan.widths import Claim, allocate
 from saliq.recipe.efforts import BEST
+from saliq.schemes.ggml import TYPES
 from saliq.schemes.integer import IntegerScheme
 from saliq.solver import cholesky, output_feedback
 from saliq.solver.output_feedback import COARSE_DAMPINGS, ONE_DAMPING, Bands
-from saliq.solver.solve import solve
+from saliq.solver.solve import Part, solve_parts
 from saliq.solver.statistics import Accumulator
 
 
@@ -22,24 +23,55 @@ def gradient_halves(shared):
 
 def confirmed(halves, turns, is_tuned=False):
     dampings = COARSE_DAMPINGS if is_tuned else ONE_DAMPING
-    return output_feedback.confirmed([halves], turns, dampings)[0]
+    (found,) = output_feedback.confirmed([halves], turns, dampings)
+    return found and found.moments
+
+
+def layer(device="cpu"):
+    torch.manual_seed(1)
+    weight, tokens = torch.randn(256, 88).to(device), torch.randn(500, 256).to(device)
+    accumulator = Accumulator(weight, torch.float32, with_drift=True)
+    accumulator.add(tokens, 1.05 * tokens, None)
+    return weight, accumulator.finish()
 
 
 def solved(all_bands, at_once=None):
-    torch.manual_seed(1)
-    weight, tokens = torch.randn(64, 88), torch.randn(500, 64)
-    accumulator = Accumulator(weight, torch.float32)
-    accumulator.add(tokens, None, None)
-    found = solve(
-        weight,
-        accumulator.finish(),
-        IntegerScheme(4, 32),
-        BEST,
-        None,
-        outputs_at_once=at_once,
-        bands=all_bands,
+    weight, statistics = layer()
+    part = Part(IntegerScheme(4, 32), slice(None), all_bands, slice(None))
+    (found,) = solve_parts(weight, statistics, [part], BEST, None, outputs_at_once=at_once)
+    return found.aim - found.quantized.dequantize().T
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_parts_that_are_solved_together_get_what_they_would_alone(device):
+    band = confirmed(gradient_halves(shared=True), 16)[:1].to(device)
+    parts = [
+        Part(TYPES["Q4_K"], slice(0, 32), [Bands(0, band)], slice(None)),
+        Part(TYPES["Q6_K"], slice(32, 40), [], slice(None)),
+        Part(TYPES["IQ4_XS"], slice(40, 88), [Bands(8, band)], slice(4, 48)),
+        Part(TYPES["Q3_K"], slice(0, 64), [Bands(0, band), Bands(32, band)], slice(None)),
+    ]
+
+    def weights(parts):
+        found = solve_parts(*layer(device), parts, BEST, None, has_room_for_all=True)
+        return [solution.quantized.dequantize() for solution in found]
+
+    alone = [weights([part])[0] for part in parts]
+    assert [len(weight) for weight in alone] == [32, 8, 44, 64]
+    for _ in range(3):
+        torch.testing.assert_close(weights(parts), alone, rtol=0, atol=0)
+
+
+def test_what_feedback_is_said_to_leave_is_what_it_leaves():
+    halves = gradient_halves(shared=True)
+    held_out = halves[1].clone()
+    (found,) = output_feedback.confirmed([halves], 16)
+    plain, guided = (
+        solved(bands)[:, 8:72].unflatten(1, (2, 32)).transpose(0, 1)
+        for bands in ([], [Bands(8, found.moments)])
     )
-    return weight - found.quantized.dequantize().T
+    left = ((guided @ held_out) * guided).sum() / ((plain @ held_out) * plain).sum()
+    assert found.left == pytest.approx(float(left), rel=0.15)
 
 
 def test_turns_move_the_error_to_where_it_is_not_felt():
@@ -82,7 +114,8 @@ def test_linears_that_are_tried_together_get_what_they_would_alone():
     linears = [gradient_halves(True), gradient_halves(False), gradient_halves(True)[:, 1:] ** 3]
     alone = [confirmed(halves, 6, is_tuned=True) for halves in linears]
     assert [moments is None for moments in alone] == [False, True, False]
-    torch.testing.assert_close(output_feedback.confirmed(linears, 6, COARSE_DAMPINGS), alone)
+    together = output_feedback.confirmed(linears, 6, COARSE_DAMPINGS)
+    torch.testing.assert_close([found and found.moments for found in together], alone)
 
 
 @pytest.mark.parametrize("edges", [(0, 5, 11, 16), (0, 0, 1, 1, 16), (0, 16)])

@@ -66,7 +66,7 @@ def test_a_capture_without_room_gives_way_to_launches(rounded):
 
 def test_no_other_thread_is_handed_the_capturing_stream():
     device = torch.device("cuda", 0)
-    assert capturing_stream(device) not in [torch.cuda.Stream(device) for _ in range(100)]
+    assert capturing_stream(device, 0) not in [torch.cuda.Stream(device) for _ in range(100)]
 
 
 def test_a_graphs_memory_is_given_back(rounded):

@@ -14,8 +14,10 @@ between_captures = threading.RLock()
 
 
 @functools.cache
-def capturing_stream(device: torch.device) -> torch.cuda.Stream:
+def capturing_stream(device: torch.device, lane: int, /) -> torch.cuda.Stream:
     """Always the same, as cuBLAS keeps a workspace for every stream that it has met.
+
+    A graph uses that of its capture, so graphs that are to run at once each need a `lane`.
 
     PyTorch hands out 32 streams of each priority in a circle. One of the usual priority would
     sooner or later be that of a thread that copies, whose work would then be captured.
@@ -25,7 +27,7 @@ def capturing_stream(device: torch.device) -> torch.cuda.Stream:
 
 @contextmanager
 def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """On the current stream, which must be `capturing_stream`. Other threads may go on."""
+    """On the current stream, which must be a `capturing_stream`. Other threads may go on."""
     with between_captures, _without_collection():
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -83,6 +83,8 @@ class Run:
         # Finished blocks are kept here, with whatever memory cannot hold.
         self.work = self.out / UNFINISHED_FOLDER
         self.survey = self.work / "survey"  # the Fisher pass's
+        # The linears before the attention, for each kind of block that has been met.
+        self.attended: dict[Hashable, list[str]] = {}
 
     def for_followers(self) -> "Run":
         """Only what the leader has settled for every rank, since it is pickled."""

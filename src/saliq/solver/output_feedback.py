@@ -7,6 +7,7 @@ feedback across outputs as `H` does across inputs (YAQA: Tseng et al., 2025).
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch import Tensor
 from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.solver import cholesky, stacks
-from saliq.solver.replay import Rounding, repeated
+from saliq.solver.replay import Job, Rounding, repeated
 
 _DAMPING, _MEAN_DAMPING = 0.4, 0.02
 ONE_DAMPING, COARSE_DAMPINGS, FINE_DAMPINGS = (_DAMPING,), (0.15, 0.4, 1.2), (0.1, 0.2, 0.4, 0.8)
@@ -118,9 +119,14 @@ def _held_out_costs(
     return costs * stacks.diagonal(held_out).sum(-1) / plain.clamp_(min=1e-30)
 
 
+class Confirmed(NamedTuple):
+    moments: Tensor  # as `Bands` has them
+    left: float  # the share of a linear's cost that feedback leaves, on held-out tokens
+
+
 def confirmed(
     linears: list[Tensor], turns: int, dampings: Sequence[float] = ONE_DAMPING
-) -> list[Tensor | None]:
+) -> list[Confirmed | None]:
     """The moments of the bands in which feedback learned on one half of the tokens helps the other.
 
     `linears` have `[2, bands, width, width]` of one width, and are used up. The other bands keep
@@ -131,12 +137,16 @@ def confirmed(
     sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
     learned, held_out = halves.div_(sizes).nan_to_num_(0, 0, 0)
     costs, choices = _held_out_costs(learned, held_out, turns, dampings).min(0)
-    helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
+    shares = costs / stacks.diagonal(held_out).sum(-1)
+    helps = shares < _WORTHWHILE
     moments = halves.mean(0)
     diagonal = stacks.diagonal(moments) * halves.new_tensor([*map(_boost, dampings)])[choices, None]
     stacks.diagonal(moments.mul_(helps[:, None, None])).copy_(diagonal)
-    found = zip(moments.split(counts), helps.cpu().split(counts), strict=True)
-    return [own if is_helped.any() else None for own, is_helped in found]
+    by_band = torch.stack((shares.where(helps, 1.0), sizes[1].flatten())).cpu().split(counts, 1)
+    return [
+        Confirmed(own, float(share @ size / size.sum())) if share.min() < 1 else None
+        for own, (share, size) in zip(moments.split(counts), by_band, strict=True)
+    ]
 
 
 def _sets(all_bands: Sequence[Bands], most_outputs: int) -> Iterator[list[Bands]]:
@@ -219,7 +229,7 @@ def round_in_turns(
     outputs_at_once: int,
     scheme: Scheme,
     rounded: Rounding,
-) -> QuantizedWeight:
+) -> Job[QuantizedWeight]:
     """`aim` `[in, out]` times `scale`, of which `rounded` is given some outputs at a time."""
     places, parts = [], []
     edges = [0, *(edge for bands in all_bands for edge in (bands.start, bands.stop)), aim.shape[1]]
@@ -233,5 +243,6 @@ def round_in_turns(
         for place, part in _rounded_turns(aim, scale, chosen, turns, scheme, rounded):
             places.append(place)
             parts.append(part)
+            yield
     natural = torch.cat(places).argsort()
     return QuantizedWeight.joined(parts).mapped(lambda tensor: tensor.mT[:, natural].mT)

@@ -66,6 +66,11 @@ def _profile(values: Tensor, rules: ScaleRules, floor: float) -> Tensor:
     return rules.tied_mean((values / stacks.mean_or_one(values)).clamp_(min=floor))
 
 
+def chosen_for(schemes: Sequence[Scheme]) -> Scheme:
+    """Of those that share a scale, the one that decides it."""
+    return next((scheme for scheme in schemes if scheme.gains_from_scales), schemes[0])
+
+
 def spread(count: int, at_most: int) -> slice:
     """Evenly spaced outputs. An odd stride meets every position within a head."""
     return slice(None, None, -(-count // at_most) | 1)

@@ -15,7 +15,7 @@ from saliq.core.world import SINGLE_PROCESS, World
 from saliq.recipe.efforts import Effort
 from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
-from saliq.solver import drift, grid, output_feedback, rounding, scales, stacks
+from saliq.solver import drift, grid, output_feedback, replay, rounding, scales, stacks
 from saliq.solver.hessian import Hessian, damped_diagonal
 from saliq.solver.output_feedback import Bands
 from saliq.solver.scales import ScaleRules
@@ -32,6 +32,16 @@ class Solution:
     scale: Tensor
     aim: Tensor
     bounds: Tensor | None = None  # the effort's `clipping_bounds`
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some `outputs` of a weight, with one scheme. The rest is counted from their start."""
+
+    scheme: Scheme
+    outputs: slice
+    bands: Sequence[Bands]  # in the order of their outputs
+    own: slice  # The solution is for these. Any others only complete their bands.
 
 
 def _hessian(
@@ -91,50 +101,85 @@ def _round(
     return grid.round_to_nearest(scaled, grid.full_range(scaled, scheme), scheme), bounds
 
 
+def _solving(
+    aim: Tensor,
+    scale: Tensor,
+    statistics: Statistics,
+    hessian: Hessian | None,
+    part: Part,
+    effort: Effort,
+    at_once: int,
+) -> replay.Job[Solution]:
+    def rounded(scaled: Tensor) -> tuple[QuantizedWeight, Tensor | None]:
+        return _round(scaled, scale, statistics, hessian, part.scheme, effort)
+
+    if part.bands:
+        turns = effort.output_feedback_turns
+        quantized = yield from output_feedback.round_in_turns(
+            aim, scale, part.bands, turns, at_once, part.scheme, lambda t: rounded(t)[0]
+        )
+        return Solution(quantized.rows(part.own), scale, aim[..., part.own])
+    pieces = [rounded(piece * scale[..., None]) for piece in aim.split(at_once, -1)]
+    bounds = [found for _, found in pieces if found is not None]
+    quantized = QuantizedWeight.joined([piece for piece, _ in pieces])
+    return Solution(quantized, scale, aim, torch.cat(bounds, -1) if bounds else None)
+
+
+def solve_parts(
+    weight: Tensor,
+    statistics: Statistics,
+    parts: Sequence[Part],
+    effort: Effort,
+    scaling: ScaleRules | Tensor | None,
+    world: World = SINGLE_PROCESS,
+    outputs_at_once: int | None = None,
+    has_room_for_all: bool = False,
+) -> list[Solution]:
+    """`scaling` is the rules to choose a scale by, or a scale that is settled, or none at all.
+
+    `weight` may be of any float type. The statistics' drift is used up. The parts share one scale
+    and one factorization, and on a GPU that `has_room_for_all` they are rounded side by side.
+    """
+    if effort.input_feedback and statistics.drift is not None:
+        aim = drift.corrected(weight, statistics)
+    else:
+        aim = stacks.dense_floats(weight)
+    aims = [aim[..., part.outputs] for part in parts]
+    with _hessian(statistics, effort) as hessian:
+        if isinstance(scaling, ScaleRules):
+            own = stacks.joined([a[..., part.own] for a, part in zip(aims, parts, strict=True)])
+            scheme = scales.chosen_for([part.scheme for part in parts])
+            scale = _best_scale(
+                own.contiguous(), statistics, hessian, scheme, effort, scaling, world
+            )
+            del own
+        else:
+            scale = (aim.new_ones(()) if scaling is None else scaling).expand(aim.shape[:-1])
+        if hessian is not None:
+            hessian.rescale(scale)
+        at_once = outputs_at_once or aim.shape[-1]
+        jobs = [
+            _solving(own_aim, scale, statistics, hessian, part, effort, at_once)
+            for own_aim, part in zip(aims, parts, strict=True)
+        ]
+        if has_room_for_all:
+            return replay.side_by_side(jobs, aim.device)
+        return [*map(replay.finished, jobs)]
+
+
 def solve(
     weight: Tensor,
     statistics: Statistics,
     scheme: Scheme,
     effort: Effort,
     scaling: ScaleRules | Tensor | None,
-    world: World = SINGLE_PROCESS,
     outputs_at_once: int | None = None,
-    bands: Sequence[Bands] = (),
-    own: slice = slice(None),
 ) -> Solution:
-    """`scaling` is the rules to choose a scale by, or a scale that is settled, or none at all.
-
-    `weight` may be of any float type. The statistics' drift is used up. `bands` are in the order
-    of their outputs. The solution is for the outputs `own`; any others only complete their bands.
-    """
-    if effort.input_feedback and statistics.drift is not None:
-        aim = drift.corrected(weight, statistics)
-    else:
-        aim = stacks.dense_floats(weight)
-    with _hessian(statistics, effort) as hessian:
-        if isinstance(scaling, ScaleRules):
-            scale = _best_scale(
-                aim[..., own].contiguous(), statistics, hessian, scheme, effort, scaling, world
-            )
-        else:
-            scale = (aim.new_ones(()) if scaling is None else scaling).expand(aim.shape[:-1])
-        if hessian is not None:
-            hessian.rescale(scale)
-
-        def rounded(scaled: Tensor) -> tuple[QuantizedWeight, Tensor | None]:
-            return _round(scaled, scale, statistics, hessian, scheme, effort)
-
-        at_once = outputs_at_once or aim.shape[-1]
-        if bands:
-            turns = effort.output_feedback_turns
-            quantized = output_feedback.round_in_turns(
-                aim, scale, bands, turns, at_once, scheme, lambda t: rounded(t)[0]
-            )
-            return Solution(quantized.rows(own), scale, aim[..., own])
-        parts = [rounded(part * scale[..., None]) for part in aim.split(at_once, -1)]
-    bounds = [found for _, found in parts if found is not None]
-    quantized = QuantizedWeight.joined([part for part, _ in parts])
-    return Solution(quantized, scale, aim, torch.cat(bounds, -1) if bounds else None)
+    """`solve_parts` for one part, on one rank and without output feedback."""
+    whole = [Part(scheme, slice(None), (), slice(None))]
+    return solve_parts(weight, statistics, whole, effort, scaling, SINGLE_PROCESS, outputs_at_once)[
+        0
+    ]
 
 
 def exchange(weight: QuantizedWeight, world: World) -> None:

@@ -12,6 +12,11 @@ def dense_floats(matrices: Tensor) -> Tensor:
     return matrices.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
 
 
+def joined(weights: list[Tensor]) -> Tensor:
+    """With the outputs of all. One alone is not copied."""
+    return weights[0] if len(weights) == 1 else torch.cat(weights, -1)
+
+
 def diagonal(matrices: Tensor) -> Tensor:
     return matrices.diagonal(0, -2, -1)
 

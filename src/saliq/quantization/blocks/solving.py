@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,15 +27,17 @@ from saliq.schemes.weight import QuantizedWeight
 from saliq.solver.drift import without_outliers
 from saliq.solver.output_feedback import Bands, covering
 from saliq.solver.rounded_inputs import InputRounder
-from saliq.solver.scales import ScaleRules, spread
+from saliq.solver.scales import ScaleRules, chosen_for, spread
 from saliq.solver.solve import (
+    Part,
     Solution,
     choose_scale,
     error_energies,
     exchange,
     measured_outputs,
-    solve,
+    solve_parts,
 )
+from saliq.solver.stacks import joined
 from saliq.solver.statistics import Accumulator, Statistics
 from saliq.source.walk import release_heap
 from saliq.structure.probe import Probe, proved
@@ -256,12 +257,10 @@ class _BlockSolver:
         linears = [name for name in fitted if name not in experts]
         for name in experts:
             fitted[name] = fitted[name].fitted_to(forward.weights[forward.layers_of(name)[0]])
-        joined = {scheme: scheme.fitted_to(weight) for scheme in {fitted[n] for n in linears}}
-        fitted |= {name: joined[fitted[name]] for name in linears}
+        fused = {scheme: scheme.fitted_to(weight) for scheme in {fitted[n] for n in linears}}
+        fitted |= {name: fused[fitted[name]] for name in linears}
         self._fitted |= (fitted := self._world.broadcast(fitted))
-        gaining = (fitted[name] for name in experts + linears if fitted[name].gains_from_scales)
-        scheme = fitted[(linears or experts)[0]]
-        return scheme, next(gaining, scheme)
+        return fitted[(linears or experts)[0]], chosen_for([fitted[n] for n in experts + linears])
 
     def _solve_group(self, group: ScaleGroup) -> Tensor | None:
         """Settle the group's scale, and solve those of its consumers that are plain linears."""
@@ -276,15 +275,14 @@ class _BlockSolver:
             return None
         parts = [forward.weights[name] for name in linears]
         samples = [s[..., spread(s.shape[-1], _OUTPUTS_PER_EXPERT)] for s in stacks]
-        weight = _joined(parts or [samples[0][0]])
-        world = self._sharing(weight)
-        share = world.share(weight.shape[1])
-        # Ranks that share a band each round all of it, so that their number changes nothing.
-        reach, _ = covering(self._bands(linears), share)
+        weight = joined(parts or [samples[0][0]])
         scheme, for_scales = self._fit_schemes(group, weight)
         runs = [list(names) for _, names in itertools.groupby(linears, self._fitted.get)]
+        world = self._sharing(min(map(self._outputs, runs), default=weight.shape[1]))
+        # Ranks that share a band each round all of it, so that their number changes nothing.
+        reach, _ = covering(self._bands(linears), world.share(weight.shape[1]))
         if len(runs) > 1:  # The ranks share each of them.
-            reach = slice(None)
+            reach = slice(0, weight.shape[1])
         rules = self._scale_rules(group, group.producer) if group.producer else None
         scaling: ScaleRules | Tensor | None = rules
         # What inputs are rounded to depends on the scale, so they are gone through twice.
@@ -292,8 +290,8 @@ class _BlockSolver:
         if rules or not rounds:
             is_final, with_sample = bool(linears) and not rounds, for_scales.inputs is not None
             statistics = self._statistics(weight, reach, group, is_final, with_sample=with_sample)
-        if rules and (stacks or rounds or len(runs) > 1):
-            everyone = _joined([*parts, *(s.transpose(0, 1).flatten(1) for s in samples)])
+        if rules and (stacks or rounds):
+            everyone = joined([*parts, *(s.transpose(0, 1).flatten(1) for s in samples)])
             everyone = everyone[:, world.share(everyone.shape[1])]
             scaling = choose_scale(everyone, statistics, for_scales, effort, rules, world)
         if scheme.inputs is not None and linears:
@@ -301,54 +299,74 @@ class _BlockSolver:
             statistics = None  # type: ignore[assignment]  # Two sets may not fit in memory.
             rounder = InputRounder(scheme.inputs, scaling)
             statistics = self._statistics(weight, reach, group, True, rounder)
-            scheme = replace(scheme, inputs=rounder.calibrated(self._world))
+            calibrated = replace(scheme, inputs=rounder.calibrated(self._world))
+            self._fitted |= {name: calibrated for name in linears if self._fitted[name] == scheme}
         self.result.input_rms[forward.layers_of(group.consumers[0])[0]] = statistics.input_rms
-        if len(runs) == 1:
-            scale = self._solve_linears(group, linears, weight, statistics, scheme, scaling)
-            return scale if rules else None
-        start = 0
-        for names in runs:
-            stop = start + sum(forward.weights[name].shape[1] for name in names)
-            part = weight[:, start:stop]
-            own, _ = covering(self._bands(names), self._sharing(part).share(stop - start))
-            drift = statistics.drift
-            drift = None if drift is None else drift[:, start:stop][:, own].contiguous()
-            of_part = replace(statistics, drift=drift)
-            self._solve_linears(group, names, part, of_part, self._fitted[names[0]], scaling)
-            start = stop
-        return cast(Tensor | None, scaling)
+        if not linears:
+            assert not isinstance(scaling, ScaleRules)
+            return scaling
+        scale = self._solve_linears(group, runs, weight, reach, statistics, scaling, world)
+        return scale if rules else None
+
+    def _outputs(self, linears: list[str]) -> int:
+        return sum(self._forward.weights[name].shape[1] for name in linears)
+
+    def _part(self, linears: list[str], start: int, world: World) -> Part:
+        """This rank's, of some that have one scheme and whose outputs have this `start`."""
+        share = world.share(self._outputs(linears))
+        reach, bands = covering(self._bands(linears), share)
+        outputs = slice(start + reach.start, start + reach.stop)
+        own = slice(share.start - reach.start, share.stop - reach.start)
+        return Part(self._fitted[linears[0]], outputs, bands, own)
 
     def _solve_linears(
         self,
         group: ScaleGroup,
-        linears: list[str],
+        runs: list[list[str]],
         weight: Tensor,
+        reach: slice,
         statistics: Statistics,
-        scheme: Scheme,
         scaling: ScaleRules | Tensor | None,
+        world: World,
     ) -> Tensor:
-        """`weight` is theirs together, and the drift this rank's part of it. Returns the scale."""
-        forward, effort, world = self._forward, self._effort, self._sharing(weight)
-        share = world.share(weight.shape[1])
-        reach, bands = covering(self._bands(linears), share)
-        own, kept = weight[:, share], slice(share.start - reach.start, share.stop - reach.start)
-        at_once = forward.run.chunking.outputs_at_once(*own.shape)
-        solution = solve(
-            weight[:, reach], statistics, scheme, effort, scaling, world, at_once, bands, kept
+        """`weight` is theirs together, and the drift is of its `reach`. Returns the scale."""
+        chunking, reached = self._forward.run.chunking, weight[:, reach]
+        starts = itertools.accumulate(map(self._outputs, runs), initial=-reach.start)
+        parts = [self._part(*run, world) for run in zip(runs, starts, strict=False)]
+        owned = [reached[:, part.outputs][:, part.own] for part in parts]
+        outputs = sum(own.shape[1] for own in owned)
+        at_once = chunking.outputs_at_once(len(weight), outputs)
+        has_room = chunking.overlaps_io and at_once == outputs
+        solutions = solve_parts(
+            reached, statistics, parts, self._effort, scaling, world, at_once, has_room
         )
-        quantized, bounds = self._whole(solution, weight.shape, scheme, world)
+        for linears, own, solution in zip(runs, owned, solutions, strict=True):
+            self._keep_linears(group, linears, own, solution, statistics, world)
+        return solutions[0].scale
+
+    def _keep_linears(
+        self,
+        group: ScaleGroup,
+        linears: list[str],
+        own: Tensor,
+        solution: Solution,
+        statistics: Statistics,
+        world: World,
+    ) -> None:
+        """`own` is this rank's share of their weight, and what the `solution` is for."""
+        scheme, shape = self._fitted[linears[0]], torch.Size((len(own), self._outputs(linears)))
+        quantized, bounds = self._whole(solution, shape, scheme, world)
         stop = 0
         for name in linears:
-            start, stop = stop, stop + forward.weights[name].shape[1]
+            start, stop = stop, stop + self._outputs([name])
             outputs = slice(start, stop)
-            sample = measured_outputs(range(start, stop), share)
+            sample = measured_outputs(range(start, stop), world.share(shape[1]))
             energies = error_energies(own, solution, sample, statistics, scheme)
             solved = SolvedLinear(quantized.rows(outputs), solution.scale)
             self._keep(name, solved, energies, group.producer_name)
             if bounds is not None:
                 self.result.scales[f"{name}.bounds"] = bounds[:, outputs]
         world.sum_each(self.result.energies[name] for name in linears)
-        return solution.scale
 
     def _bands(self, linears: list[str]) -> Iterator[Bands]:
         start = 0
@@ -357,9 +375,9 @@ class _BlockSolver:
                 yield Bands(start, moments.to(self._forward.device).float())
             start += self._forward.weights[name].shape[1]
 
-    def _sharing(self, weight: Tensor) -> World:
+    def _sharing(self, outputs: int) -> World:
         """Each rank solves a narrow weight by itself."""
-        is_wide = weight.shape[1] >= _LEAST_OUTPUTS_PER_RANK * self._world.size
+        is_wide = outputs >= _LEAST_OUTPUTS_PER_RANK * self._world.size
         return self._world if is_wide else SINGLE_PROCESS
 
     def _whole(
@@ -409,10 +427,6 @@ class _BlockSolver:
         if by is not None:
             result.scaled_through[layer] = by
             result.scales[f"{layer}.input_scale"] = solved.scale
-
-
-def _joined(weights: list[Tensor]) -> Tensor:
-    return weights[0] if len(weights) == 1 else torch.cat(weights, dim=1)
 
 
 def check_finite(block: Block, result: BlockResult, peak: float) -> None:

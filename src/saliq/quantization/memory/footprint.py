@@ -33,6 +33,7 @@ from saliq.quantization.memory.paging import pinned_bytes
 from saliq.quantization.plan import tower
 from saliq.quantization.plan.layers import Plan
 from saliq.schemes import WIDTHS
+from saliq.solver.replay import LANES
 from saliq.solver.statistics import sums_input_drift
 from saliq.source.model import Source
 from saliq.structure import fake_weights
@@ -42,6 +43,7 @@ _COMPARING = 48 << 20  # beside the logits of both streams
 _GRID_BITS = 0.3  # a weight, for steps and zero points
 # Measured: what libraries add once they compute, and what malloc keeps of freed tensors.
 _GPU_LIBRARIES = Memory(device=96 << 20, host=896 << 20)
+_LANE_WORKSPACE = 33 << 20
 _CPU_LIBRARIES = 48 << 20
 _HEAP_OVERHEAD, _MOST_HEAP_OVERHEAD = 0.18, 384 << 20
 
@@ -283,6 +285,7 @@ class Footprint:
         base = replace(self._baseline, host=self._baseline.host + self.gradients.factor_bytes)
         if self.device.type == "cuda":
             host = _GPU_LIBRARIES.host + self._host_beside_gpu(chunking) + paged.host
+            work += (LANES - 1) * _LANE_WORKSPACE if self._plan.mix and chunking.overlaps_io else 0
             return Memory(base.device + _GPU_LIBRARIES.device + work, base.host + host)
         overhead = min(int(_HEAP_OVERHEAD * (work - paged.device)), _MOST_HEAP_OVERHEAD)
         return Memory(0, base.host + _CPU_LIBRARIES + work + overhead)

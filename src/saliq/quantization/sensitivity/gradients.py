@@ -181,17 +181,17 @@ class GradientMoments:
         for total, band in zip(sums, bands.to(self._forward.dtype), strict=True):
             add_product(total, band.T, band)
 
-    def finish(self, effort: Effort) -> dict[str, Tensor]:
+    def finish(self, effort: Effort) -> dict[str, output_feedback.Confirmed]:
         """Over all ranks, of the linears for which held-out tokens confirm a gain."""
         self._forward.run.world.sum_each(self._sums.values())
-        found: dict[str, Tensor | None] = dict.fromkeys(self._sums)
+        found: dict[str, output_feedback.Confirmed | None] = dict.fromkeys(self._sums)
         for names in self._tried_together():
             linears = [self._sums.pop(name) for name in names]
             tried = output_feedback.confirmed(
                 linears, effort.output_feedback_turns, _dampings(effort)
             )
             found |= zip(names, tried, strict=True)
-        return {name: moments for name, moments in found.items() if moments is not None}
+        return {name: own for name, own in found.items() if own is not None}
 
     def _tried_together(self) -> list[list[str]]:
         """Linears with bands of one width, as far as the solver's room goes."""

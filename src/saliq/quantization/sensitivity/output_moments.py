@@ -56,6 +56,13 @@ class _AttentionWatch(TorchFunctionMode):
 
 def attended_linears(forward: BlockForward) -> list[str]:
     """Those that run before the block's attention. None, if a mixture or the stream comes first."""
+    known, kind = forward.run.attended, (type(forward.entry.block.module), *forward.consumers)
+    if kind not in known:
+        known[kind] = _probed_for_attention(forward)
+    return known[kind]
+
+
+def _probed_for_attention(forward: BlockForward) -> list[str]:
     watch, before = _AttentionWatch(), []
     groups = {name: group for group in forward.groups for name in group.consumers}
 
@@ -110,4 +117,4 @@ def measure(forward: BlockForward, effort: Effort) -> OutputMoments:
     for batch in forward.batches if attended else ():
         if batch.gradient_row is not None:
             _send_noise_back(forward, batch, attended, functools.partial(tap, batch))
-    return OutputMoments(attended, moments.finish(effort))
+    return OutputMoments(attended, {n: own.moments for n, own in moments.finish(effort).items()})

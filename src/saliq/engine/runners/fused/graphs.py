@@ -236,7 +236,7 @@ class GraphRunner:
             logger.warning("This model runs without CUDA graphs: %s.", first_line(error))
 
     def _capture(self, slot: _Slot) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-        graph, side = torch.cuda.CUDAGraph(), capturing_stream(self._device)
+        graph, side = torch.cuda.CUDAGraph(), capturing_stream(self._device, 0)
         pool = next((one.captured[0].pool() for one in self._slots.values() if one.captured), None)
         side.wait_stream(torch.cuda.current_stream())
         # Capturing makes tensors for the random generator, which is used in either mode.
