@@ -71,6 +71,10 @@ class Experts:
         """The `parts` of both stacks."""
         return {self.first: self.parts, DOWN: {DOWN: slice(None)}}
 
+    @property
+    def norms_outputs(self) -> bool:
+        return getattr(self.module, "has_post_expert_norm", False)
+
     def shape(self, stack: str) -> tuple[int, int]:
         """`(out, in)` of one expert's share of a stack."""
         if stack == DOWN:
@@ -102,7 +106,7 @@ class Experts:
 
     def combine(self, outputs: Tensor, routing: Routing, shares: Tensor) -> Tensor:
         """Each token's sum of its experts' `outputs`, weighted by `shares` `[tokens, top k]`."""
-        if getattr(self.module, "has_post_expert_norm", False):
+        if self.norms_outputs:
             outputs = self.module._apply_post_expert_norm(outputs, routing.experts)
         # Put back in place and summed, since a GPU adds scattered values in no fixed order.
         slots = outputs.new_zeros(shares.numel(), outputs.shape[1])

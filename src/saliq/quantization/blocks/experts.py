@@ -15,6 +15,7 @@ from typing import IO, cast
 import numpy
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from saliq.core.scale_groups import Producer
 from saliq.hf.experts import DOWN, Routing
@@ -39,12 +40,13 @@ _Arrival = Callable[[int, Tensor, bool], Tensor]
 
 @dataclass(frozen=True)
 class RoutedInputs:
-    """The `inputs`, and those that the `original` model has, may be in a file on the host."""
+    """All but the first two may be in a file on the host."""
 
     choices: Tensor
     shares: Tensor
     inputs: Tensor
-    original: Tensor | None = None
+    original: Tensor | None = None  # the inputs that the original model has
+    drift: Tensor | None = None  # what the module's outputs would have to add to the stream
 
 
 class _Column:
@@ -98,10 +100,10 @@ def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: torch.dtype) -> Tens
     return torch.from_numpy(values).view(dtype).view(shape)
 
 
-def gather_routed(batches: Iterable[Sequence[Tensor]], forwards: int, run: Run) -> RoutedInputs:
-    """Each of `batches` is the fields of `RoutedInputs` for its tokens."""
+def gather_routed(batches: Iterable[Sequence[Tensor]], wide: int, run: Run) -> RoutedInputs:
+    """Each of `batches` is the fields of `RoutedInputs` for its tokens, with so many `wide` ones."""
     chunking = run.chunking
-    on_device = [True, True] + [chunking.waits_in_block or chunking.keeps_routed] * forwards
+    on_device = [True, True] + [chunking.waits_in_block or chunking.keeps_routed] * wide
     columns = [_Column(run, place) for place in on_device]
     for fields in batches:
         for column, rows in zip(columns, fields, strict=True):
@@ -124,6 +126,7 @@ class _Sample:
     rows: Tensor
     emphasis: Tensor  # [rows, 1], with a mean square of 1
     worth: Tensor  # in tokens of equal weight
+    duty: Tensor  # [rows, 1]: the multiple of a token's drift that it is to add, with the emphasis
 
 
 def _samples(routed: RoutedInputs, routing: Routing) -> Iterator[_Sample]:
@@ -132,12 +135,16 @@ def _samples(routed: RoutedInputs, routing: Routing) -> Iterator[_Sample]:
     shared = torch.arange(size, device=routing.order.device) * tokens // size
     prior = width / _INPUTS_PER_SHARED_TOKEN
     shared_weights = torch.full((size,), prior / size, device=shared.device)
-    squares = routed.shares.flatten()[routing.order].float().square().split(routing.counts)
-    for rows, own in zip(routing.tokens.split(routing.counts), squares, strict=True):
+    shares = routed.shares.float()
+    # The least changes to a token's experts whose weighted sum is its drift.
+    duties = shares / shares.square().sum(-1, keepdim=True).clamp_(min=1e-30)
+    by_expert = (t.flatten()[routing.order].split(routing.counts) for t in (shares**2, duties))
+    for rows, own, duty in zip(routing.tokens.split(routing.counts), *by_expert, strict=True):
         # Scaled to sum to the effective sample size.
         weights = torch.cat((own * own.sum() / own.square().sum().clamp(min=1e-30), shared_weights))
         emphasis = (weights / weights.mean()).sqrt_()[:, None]
-        yield _Sample(torch.cat((rows, shared)), emphasis, weights.sum())
+        duty = pad(duty, (0, size))[:, None] * emphasis
+        yield _Sample(torch.cat((rows, shared)), emphasis, weights.sum(), duty)
 
 
 def _rounding(
@@ -225,36 +232,43 @@ class ExpertsSolver:
         solved = SolvedLinear(weight, torch.zeros(shape[:-1], device=device))
         return SolvedStack(solved, weight, torch.zeros(3, dtype=torch.float64, device=device))
 
-    def _weights(self, stack: str, chunk: slice) -> Tensor:
+    def _weights(self, stack: str, chunk: slice | int) -> Tensor:
         return cast(Tensor, self._experts.stacks[stack])[chunk]
 
     def _statistics(
-        self, weights: Tensor, chunk: slice, arrive: _Arrival, for_scales: bool = False
+        self, stack: str, chunk: slice, arrive: _Arrival, for_scales: bool = False
     ) -> Statistics:
         """Those `for_scales` alone have a sample of the inputs, and no drift."""
-        experts = zip(weights, range(chunk.start, chunk.stop), strict=True)
-        return Statistics.stacked([self._statistics_of(*e, arrive, for_scales) for e in experts])
+        experts = range(chunk.start, chunk.stop)
+        return Statistics.stacked(
+            [self._statistics_of(stack, index, arrive, for_scales) for index in experts]
+        )
 
     def _statistics_of(
-        self, weight: Tensor, index: int, arrive: _Arrival, for_scales: bool
+        self, stack: str, index: int, arrive: _Arrival, for_scales: bool
     ) -> Statistics:
-        sample, routed = self._samples[index], self._routed
+        sample, routed, weight = self._samples[index], self._routed, self._weights(stack, index)
+        originals = None if for_scales else routed.original
+        drifts = routed.drift if stack == DOWN and originals is not None else None
         accumulator = Accumulator(
             weight,
             self._experts.dtype,
-            with_drift=routed.original is not None and not for_scales,
+            with_drift=originals is not None,
+            joins_stream=drifts is not None,
             with_sample=for_scales,
             is_diagonal=for_scales and self._effort.input_feedback,
             panels=1 if weight.is_cuda else 3,
         )
         size = self._run.chunking.batch_tokens
-        places = sample.rows.to(routed.inputs.device)
-        for rows, emphasis in zip(places.split(size), sample.emphasis.split(size), strict=True):
+        columns = sample.rows.to(routed.inputs.device), sample.emphasis, sample.duty
+        for rows, emphasis, duty in zip(*(t.split(size) for t in columns), strict=True):
             inputs = arrive(index, routed.inputs[rows].to(weight.device), False)
-            original = None
-            if routed.original is not None and not for_scales:
-                original = arrive(index, routed.original[rows].to(weight.device), True) * emphasis
-            accumulator.add(inputs * emphasis, original, None)
+            original = drift = None
+            if originals is not None:
+                original = arrive(index, originals[rows].to(weight.device), True) * emphasis
+            if drifts is not None:
+                drift = drifts[rows].to(weight.device).mul_(duty)
+            accumulator.add(inputs * emphasis, original, drift)
         return replace(accumulator.finish(), tokens=sample.worth)
 
     def _solve_stack(
@@ -268,11 +282,11 @@ class ExpertsSolver:
         weights, scheme = self._weights(stack, chunk), self._schemes[stack]
         if stack in self._rounders:
             if isinstance(scaling, ScaleRules):
-                unrounded = self._statistics(weights, chunk, arrive, for_scales=True)
+                unrounded = self._statistics(stack, chunk, arrive, for_scales=True)
                 scaling = choose_scale(weights, unrounded, scheme, self._effort, scaling)
                 del unrounded
             arrive = _rounding(arrive, self._rounders[stack], scaling, chunk)
-        statistics = self._statistics(weights, chunk, arrive)
+        statistics = self._statistics(stack, chunk, arrive)
         solution = solve(weights, statistics, scheme, self._effort, scaling)
         sample = measured_outputs(range(weights.shape[-1]), slice(0, weights.shape[-1]))
         whole.energies.add_(error_energies(weights, solution, sample, statistics, scheme))

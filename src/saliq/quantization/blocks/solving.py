@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -394,18 +395,25 @@ class _BlockSolver:
         exchange(whole, world)
         return whole, bounds
 
-    def _arrivals(self, name: str) -> Iterator[list[Tensor]]:
-        """For each batch, its choices, shares and inputs; then the original's inputs."""
+    def _arrivals(self, name: str, gain: float) -> Iterator[list[Tensor]]:
+        """For each batch, the fields of `RoutedInputs`. It has the drift only with a `gain`."""
         for batch in self._forward.visit(self._batches):
             stops = [stop for stop in batch.waiting_at([name])[: self._paused_forward + 1] if stop]
             stops.reverse()  # The forward that is calibrated on comes first.
             if len(stops) > self._paused_forward:
-                yield [batch.tokens(t) for t in (*stops[0].routing, *(s.inputs for s in stops))]
+                fields = [*stops[0].routing, *(stop.inputs for stop in stops)]
+                fields += [cast(Tensor, batch.drift) / gain] if gain else []
+                yield [*map(batch.tokens, fields)]
+                del fields
             del stops
 
     def _solve_experts(self, name: str, group: ScaleGroup) -> None:
         forward, result = self._forward, self.result
-        routed = gather_routed(self._arrivals(name), self._paused_forward + 1, forward.run)
+        gain = group.stream_gains[group.consumers.index(name)]
+        if not self._effort.input_feedback or forward.experts[name].norms_outputs:
+            gain = 0.0
+        wide = self._paused_forward + 1 + bool(gain)
+        routed = gather_routed(self._arrivals(name, gain), wide, forward.run)
         experts = forward.experts_projection(name, forward.weights.__getitem__, forward.dtype)
         schemes = {stack: self._scheme(f"{name}.{stack}") for stack in experts.layout.stacks}
         solver = ExpertsSolver(experts, routed, schemes, self._effort, forward.run)

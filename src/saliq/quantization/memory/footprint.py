@@ -115,7 +115,7 @@ class Footprint:
         """Of the inputs of a block's experts, while they are being joined."""
         if not self._plan.experts:
             return 0
-        return 4 * (self._forwards + 1) * self.tokens.calibration * self._hidden
+        return 4 * (self._forwards + self._is_paired + 1) * self.tokens.calibration * self._hidden
 
     @functools.cached_property
     def must_wait_in_block(self) -> bool:
