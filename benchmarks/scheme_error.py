@@ -2,6 +2,7 @@
 
 python benchmarks/scheme_error.py MODEL saliq mxfp4 --texts TEXT... --options '{"effort": "best"}'
 python benchmarks/scheme_error.py MODEL modelopt:gptq nvfp4 --texts TEXT...
+python benchmarks/scheme_error.py MODEL auto-round:best int3 --token-rows ROWS.json --texts TEXT...
 
 Another tool must be installed, and its result is scored as that tool simulates it. saliq's is
 scored from its files. `floor` has the original's weights, and only rounds the inputs. All run in
@@ -16,24 +17,36 @@ from pathlib import Path
 
 import torch
 from default_rows import ROW_LENGTH, default_rows
+from divergences import further_scores, kl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import saliq
 from saliq.schemes.named import SCHEMES
 
-WINDOWS, WINDOW = 12, 1024
+INTEGERS = {"int2": 2, "int3": 3, "int4": 4}
 
 
 def original(args, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
 
 
+def rounds_inputs(args):
+    return args.scheme in SCHEMES and bool(SCHEMES[args.scheme].inputs)
+
+
+def group_size(model):
+    """saliq's default, for these models."""
+    return 64 if model.config.hidden_size % 128 else 128
+
+
 def by_saliq(args, _tokenizer):
-    scheme = {"int4": {}, "mlx": {"format": "mlx"}}.get(args.scheme, {"scheme": args.scheme})
+    scheme = {"format": "mlx"} if args.scheme == "mlx" else {"scheme": args.scheme}
+    if args.scheme in INTEGERS:
+        scheme = {} if "target_bits" in args.options else {"bits": INTEGERS[args.scheme]}
     with tempfile.TemporaryDirectory() as scratch:
         out, dense = Path(scratch, "out"), Path(scratch, "dense")
         saliq.quantize(args.model, out, device=args.device, **scheme | args.options)
-        if args.scheme in SCHEMES and SCHEMES[args.scheme].inputs:
+        if rounds_inputs(args):
             return saliq.load(out, device=args.device, dtype=torch.float32)
         saliq.convert(out, dense, format="dense", dtype="float32")
         return AutoModelForCausalLM.from_pretrained(dense, dtype=torch.float32).to(args.device)
@@ -47,20 +60,45 @@ def floor(args, _tokenizer):
     return model
 
 
-def by_llm_compressor(args, tokenizer):
+def awq_mappings(model):
+    """llm-compressor has none for Granite's experts. These are as it has them for Qwen's."""
+    from llmcompressor.modifiers.transform.awq import AWQMapping
+
+    if model.config.model_type != "granitemoe":
+        return None
+    readers = ["re:.*router$", "re:.*experts.*.gate_proj$", "re:.*experts.*.up_proj$"]
+    return [
+        AWQMapping("re:.*input_layernorm$", [f"re:.*{name}_proj$" for name in "qkv"]),
+        AWQMapping("re:.*post_attention_layernorm$", readers),
+        AWQMapping("re:.*up_proj$", ["re:.*down_proj$"]),
+    ]
+
+
+def by_llm_compressor(args, tokenizer, method="gptq"):
+    """`method` is gptq, awq or awq+gptq."""
     from datasets import Dataset
     from llmcompressor import oneshot
-    from llmcompressor.modifiers.quantization import GPTQModifier
+    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+    from llmcompressor.modifiers.transform.awq import AWQModifier
 
-    scheme = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC"}.get(args.scheme, args.scheme.upper())
     model, rows = original(args, "auto"), default_rows(tokenizer)[: args.rows]
+    name = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC"}.get(args.scheme, args.scheme.upper())
+    scheme = {"targets": "Linear", "scheme": name}
+    if args.scheme in INTEGERS:
+        weights = {"num_bits": INTEGERS[args.scheme], "symmetric": False, "strategy": "group"}
+        group = {"targets": ["Linear"], "weights": weights | {"group_size": group_size(model)}}
+        scheme = {"config_groups": {"all": group}}
+    rounding = GPTQModifier if "gptq" in method else QuantizationModifier
+    awq = {"mappings": awq_mappings(model), "offload_device": model.device}
+    scaling = [AWQModifier(**awq)] if "awq" in method else []
     oneshot(
         model=model,
         processor=tokenizer,
         dataset=Dataset.from_list([{"input_ids": r, "attention_mask": [1] * len(r)} for r in rows]),
-        recipe=GPTQModifier(targets="Linear", scheme=scheme, ignore=["lm_head"]),
+        recipe=[*scaling, rounding(**scheme, ignore=["lm_head"])],
         max_seq_length=ROW_LENGTH,
         num_calibration_samples=len(rows),
+        **args.options,
     )
     return model
 
@@ -71,27 +109,34 @@ def whole_rows(args, tokenizer):
     return torch.tensor(rows[: args.rows])
 
 
-def by_auto_round(args, tokenizer):
+def by_auto_round(args, tokenizer, recipe="default"):
+    """Its `best` recipe takes a million tokens, from `--token-rows`."""
     from auto_round import AutoRound
 
-    rows = whole_rows(args, tokenizer)
-    scheme = {"scheme": args.scheme.removesuffix("a16").upper()}
-    if args.scheme == "fp8":
+    model, scheme = original(args, "auto"), {"scheme": args.scheme.removesuffix("a16").upper()}
+    if args.scheme in INTEGERS:
+        scheme = {"scheme": f"W{INTEGERS[args.scheme]}A16", "group_size": group_size(model)}
+    elif args.scheme == "fp8":
         scheme = {"scheme": "FP8_STATIC", "act_dynamic": True, "act_group_size": -1}
-    if not SCHEMES[args.scheme].inputs:
+    elif not rounds_inputs(args):
         scheme |= {"act_bits": 16, "act_data_type": "float"}
+    if recipe == "best":
+        tokens = torch.tensor(json.loads(args.token_rows.read_text())).flatten()
+        rows = tokens[: 512 * 2048].view(-1, 2048)[: args.rows]
+        scheme |= {"iters": 1000, "enable_alg_ext": True}
+    else:
+        rows = whole_rows(args, tokenizer)
     model, _ = AutoRound(
-        original(args, "auto"),
+        model,
         tokenizer,
         dataset=list(rows.split(1)),
         nsamples=len(rows),
-        seqlen=ROW_LENGTH,
+        seqlen=rows.shape[1],
         device_map=args.device,
         low_cpu_mem_usage=False,
         **scheme | args.options,
     ).quantize()
-    rounds_inputs = any(hasattr(module, "orig_layer") for module in model.modules())
-    assert rounds_inputs == bool(SCHEMES[args.scheme].inputs)
+    assert any(hasattr(module, "orig_layer") for module in model.modules()) == rounds_inputs(args)
     return model
 
 
@@ -125,26 +170,16 @@ TOOLS = {
 }
 
 
-@torch.no_grad()
-def kl(reference, model, tokenizer, text):
-    ids = torch.tensor(tokenizer(text.read_text("utf-8"), add_special_tokens=False).input_ids)
-    windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, 1, WINDOW).to(reference.device)
-    found = []
-    for window in windows[:: max(1, len(windows) // WINDOWS)][:WINDOWS]:
-        logits = (own(window, use_cache=False).logits[0, :-1] for own in (reference, model))
-        expected, actual = (own.log_softmax(-1) for own in logits)
-        found.append((expected.exp() * (expected - actual)).sum(-1).mean())
-    return round(float(torch.stack(found).mean()), 5)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("tool", help=f"{', '.join(TOOLS)}; modelopt takes :METHOD")
+    parser.add_argument("tool", help=f"{', '.join(TOOLS)}; other tools take :METHOD")
     parser.add_argument("scheme")
     parser.add_argument("--texts", type=Path, nargs="+", required=True)
     parser.add_argument("--options", type=json.loads, default={}, help="for the tool")
     parser.add_argument("--rows", type=int, help="fewer, for another tool")
+    parser.add_argument("--token-rows", type=Path, help="a JSON list of equally long lists")
+    parser.add_argument("--further", action="store_true", help="score as `further_scores` does too")
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -152,6 +187,8 @@ def main():
     model = TOOLS[name](args, tokenizer, *method).to(args.device).float().eval()
     reference = original(args)
     scores = {text.stem: kl(reference, model, tokenizer, text) for text in args.texts}
+    if args.further:
+        scores |= further_scores(reference, model, tokenizer, args.texts[0])
     asked = {"model": Path(args.model).name, "tool": args.tool, "scheme": args.scheme}
     print(json.dumps(asked | args.options | scores))
 

@@ -60,6 +60,9 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(_HOMES[name]), name)
     finally:
+        if not gc.get_freeze_count():  # This makes them old without a search.
+            gc.freeze()
+            gc.unfreeze()
         if was_collecting:
             gc.enable()
 

@@ -11,6 +11,8 @@ from tiny import tiny_model
 import saliq
 from saliq.core.errors import ResourceError
 from saliq.quantization import own_text
+from saliq.quantization.memory.footprint import Footprint
+from saliq.quantization.resume import shards
 from saliq.quantization.tuning import descent, factors, stage
 
 MAX = {"effort": "max", "bits": 2, "calib": None}
@@ -79,6 +81,15 @@ def test_a_stopped_run_goes_on_to_the_same_bytes(source, tuned, out, monkeypatch
     quantize(source, out, progress=True, **MAX)
     said = capsys.readouterr().err
     assert "Sampling 64 " not in said and ("tuned 1/" in said) == file.startswith("text")
+    assert weight_bytes(out) == weight_bytes(tuned[1])
+
+
+def test_blocks_that_are_held_give_the_same_bytes(source, tuned, out, monkeypatch):
+    decoded, real = [], shards.from_stored
+    monkeypatch.setattr(shards, "from_stored", lambda *given: decoded.append(1) or real(*given))
+    monkeypatch.setattr(Footprint, "shelf_room", lambda *_: 1 << 26)
+    quantize(source, out, **MAX)
+    assert len(decoded) == 3 * 3  # To tune, to write and to score.
     assert weight_bytes(out) == weight_bytes(tuned[1])
 
 

@@ -29,10 +29,10 @@ _PLAIN_NAME = re.compile(r"[\w.]*")
 
 def _pack(codes: Tensor) -> Tensor:
     # A word holds outputs 0, 2, 4, 6, 1, 3, 5, 7 from its lowest nibble up.
-    rows = len(codes)
-    pairs = codes.reshape(rows, -1, 2, 2, 2)  # [row, word, output // 4, nibble, output % 2]
-    packed = pairs[:, :, :, 0] | (pairs[:, :, :, 1] << 4)
-    return packed.transpose(2, 3).contiguous().view(rows, -1).view(torch.int32)
+    quads = codes.clone(memory_format=torch.contiguous_format).view(-1).view(torch.int32)
+    # The two low bytes of each then have its outputs 0 and 2, and 1 and 3.
+    pairs = (quads | quads >> 12).view(torch.uint8).view(len(codes), -1, 8)
+    return torch.stack([pairs[..., at] for at in (0, 4, 1, 5)], -1).flatten(1).view(torch.int32)
 
 
 def _unpack(words: Tensor) -> Tensor:

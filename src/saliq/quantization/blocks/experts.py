@@ -101,7 +101,7 @@ def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: torch.dtype) -> Tens
 
 
 def gather_routed(batches: Iterable[Sequence[Tensor]], wide: int, run: Run) -> RoutedInputs:
-    """Each of `batches` is the fields of `RoutedInputs` for its tokens, with so many `wide` ones."""
+    """Each of `batches` is the fields of `RoutedInputs` for its tokens. So many are `wide`."""
     chunking = run.chunking
     on_device = [True, True] + [chunking.waits_in_block or chunking.keeps_routed] * wide
     columns = [_Column(run, place) for place in on_device]

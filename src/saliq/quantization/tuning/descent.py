@@ -76,15 +76,20 @@ class Descent:
         self._run, self._factors, self._folder = run, factors, folder
         self._journal = Journal(run.work)
         self._embeddings = PackedEmbeddings(run, dict) if run.plan.embeddings else None
+        # Blocks that stay on a GPU from update to update, in the half that the shelf leaves.
+        self._held: dict[int, tuple[Tensors, Layers]] = {}
+        self._room = run.chunking.shelf_room // 2
 
     def update(self, rows: Rows) -> None:
         """Raises `NoGradientError` if the head cannot run backwards."""
         run, blocks = self._run, self._run.source.blocks
         batches = paired_batches(run, rows)
         of_blocks, of_states = (Transfers(run.device, run.chunking.overlaps_io) for _ in range(2))
-        shelf = Shelf(self._folder, of_states, run.chunking.shelf_room)
+        shelf = Shelf(self._folder, of_states, run.chunking.shelf_room // 2)
 
         def read(block: Block) -> dict[str, Tensors]:
+            if block.index in self._held:
+                return {}
             shard, replay = of_blocks.uploaded(self._journal.read_block(block.index))
             return {"tensors": of_blocks.block(run.source, block), "shard": shard, "replay": replay}
 
@@ -105,18 +110,26 @@ class Descent:
 
     @contextlib.contextmanager
     def _staged(
-        self, block: Block, tensors: Tensors, shard: Tensors, replay: Tensors
+        self, block: Block, content: dict[str, Tensors]
     ) -> Iterator[tuple[BlockForward, Layers]]:
-        run = self._run
+        run, held = self._run, self._held.get(block.index)
+        tensors = held[0] if held else content["tensors"]
         forward = BlockForward(run, block, tensors, [], Pager(run.chunking, run.device, run.work))
-        solved = shards.from_stored(run, block, forward.weights, shard, replay)
+        if held:
+            solved = held[1]
+        else:
+            stored = content["shard"], content["replay"]
+            solved = shards.from_stored(run, block, forward.weights, *stored)
+            packed = (tensor for own in solved.values() for tensor in own.weight.tensors)
+            if (size := sum(t.nbytes for t in (*tensors.values(), *packed))) <= self._room:
+                self._held[block.index], self._room = (tensors, solved), self._room - size
         with forward.staged():
             yield forward, self._factors.applied(block, solved, run.device)
 
     def _go_forward(
         self, block: Block, content: dict[str, Tensors], batches: list[Batch], shelf: Shelf
     ) -> None:
-        with self._staged(block, **content) as (forward, layers):
+        with self._staged(block, content) as (forward, layers):
             forward.replay(layers)
             for batch in batches:
                 shelf.put(cast(Entering, batch.forwards[1].stop), batch.index)
@@ -131,7 +144,7 @@ class Descent:
         entries: Iterator[Entering],
         gradients: list[Tensor],
     ) -> None:
-        with self._staged(block, **content) as (forward, layers):
+        with self._staged(block, content) as (forward, layers):
             tape = _StepTape(forward, layers)
             for place, entry in zip(range(len(gradients)), entries, strict=False):
                 # The residual stream carries it past a block that cannot run backwards.
