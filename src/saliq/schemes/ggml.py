@@ -39,6 +39,7 @@ class GgmlScheme(IntegerScheme):
 
     step_dtype = torch.float32
     refits_steps = False
+    spared_sweeps = 2
 
     @property
     def is_plain(self) -> bool:

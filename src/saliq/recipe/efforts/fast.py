@@ -9,7 +9,7 @@ FAST = Effort(
     scales_groups=True,
     scales_experts=True,
     input_feedback=True,
-    sweeps=2,
+    sweeps=1,
     output_feedback_turns=6,
     block_gradients=True,
 )
