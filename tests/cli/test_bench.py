@@ -74,7 +74,7 @@ def test_the_kernels_are_checked_and_timed(small_weights, device):
     assert result.exit_code == 0, result.output
     trials = json.loads(result.stdout)["trials"]
     chosen = [(trial["bits"], trial["rows"]) for trial in trials if trial["is_chosen"]]
-    assert sorted(chosen) == [(bits, rows) for bits in (2, 3, 4, 8) for rows in (1, 70)]
+    assert sorted(chosen) == [(bits, rows) for bits in (2, 3, 4, 5, 6, 8) for rows in (1, 70)]
     for trial in trials:
         assert trial["kernel"] != "portable" and trial["microseconds"] > 0
         assert 0 < trial["error"] < TOLERANCE

@@ -98,6 +98,7 @@ def assert_same_predictions(file, model, scratch):
         *((name, {}) for name in MODELS),
         ("llama", {"symmetric": True, "skip": "layers.0.*.q_proj"}),
         ("llama 3", {"bits": 3, "head_bits": 8}),
+        ("llama 3", {"bits": 5, "head_bits": 6}),
     ],
 )
 def test_each_family_predicts_what_we_do(tmp_path, name, options):

@@ -60,6 +60,7 @@ def test_every_family(tmp_path, mlx, family):
     ("family", "options"),
     [
         ("llama", {"bits": 3, "head_bits": 8, "skip": "layers.0.mlp"}),
+        ("llama", {"bits": 5, "head_bits": 6}),
         ("qwen3_moe", {"target_bits": 4.2}),
         ("gemma3_text", {"embedding_bits": 8}),  # They are its head too.
     ],

@@ -44,6 +44,8 @@ RESULTS = {
     "3 bits, experts": ("mixtral", MIXTURE, {"bits": 3}),
     "3 bits, tied head of 8": ("qwen2", {"tie_word_embeddings": True}, {"bits": 3, "head_bits": 8}),
     "embeddings": ("llama", {}, {"embedding_bits": 4, "symmetric": True}),
+    "5 bits, head of 6": ("llama", {}, {"bits": 5, "head_bits": 6}),
+    "a width for each linear": ("llama", {}, {"target_bits": 5, "target": "transformers"}),
     "2 bits, head of 3": ("llama", {}, {"bits": 2, "head_bits": 3}),
     **{
         f"gptq, {bits} bits": ("positive", {}, {"format": "gptq", "bits": bits, "symmetric": False})

@@ -50,6 +50,8 @@ RESULTS = {
     "per channel": ("llama", {"group_size": -1}),
     "8 bits": ("llama", {"bits": 8}),
     "8 bits, gptq": ("llama", {"bits": 8, "format": "gptq"}),
+    "6 bits": ("llama", {"bits": 6}),
+    "5 bits": ("llama", {"bits": 5}),
     "3 bits": ("llama", {"bits": 3}),
     "2 bits": ("llama", {"bits": 2}),
     "head of 8 bits": ("llama", {"head_bits": 8}),
@@ -72,7 +74,8 @@ FAILING_ON_GPUS_ONLY = ("group of 16",)
 # It loads this on a CPU. On a GPU it needs what `inspect` notes.
 OPTIONS = {"zero_point false": {"dtype": "float16"}}
 # Version 0.26, the last for torch 2.11, stops on these, and still reads act-order.
-CHANGED_BY_0_32 = ("gpt_neox", "gpt_oss", "granitemoe", "2 bits", "3 bits", "experts per channel")
+CHANGED_BY_0_32 = ("gpt_neox", "gpt_oss", "granitemoe", "experts per channel")
+CHANGED_BY_0_32 += ("2 bits", "3 bits", "5 bits", "6 bits", "several widths")
 
 
 @pytest.fixture(autouse=True)

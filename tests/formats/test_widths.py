@@ -1,4 +1,4 @@
-"""2, 3 and 8 bits in the layouts that hold them, against whole-number arithmetic."""
+"""Other widths than 4 in the layouts that hold them, against whole-number arithmetic."""
 
 import gguf
 import pytest
@@ -10,7 +10,7 @@ from saliq.formats.registry import FORMATS, LAYOUTS
 from saliq.schemes.integer import IntegerScheme
 from saliq.schemes.weight import QuantizedWeight
 
-pytestmark = pytest.mark.parametrize("bits", [2, 3, 8])
+each_width = pytest.mark.parametrize("bits", [2, 3, 5, 6, 8])
 
 
 def random_weight(outputs, inputs, width, bits, symmetric=False):
@@ -29,6 +29,7 @@ def side_by_side(values, bits):
     return sum(value << bits * index for index, value in enumerate(values.tolist()))
 
 
+@each_width
 def test_compressed_tensors(bits):
     weight, scheme = random_weight(37, 96, 32, bits=bits), IntegerScheme(bits, 32)
     tensors = LAYOUTS["compressed-tensors"].encode(weight, scheme)
@@ -40,6 +41,7 @@ def test_compressed_tensors(bits):
     assert read.bits == bits and all(map(torch.equal, read.tensors, weight.tensors))
 
 
+@pytest.mark.parametrize("bits", [2, 3, 8])
 def test_gptq_mirrors_a_zero_point_of_0(bits):
     weight, scheme = random_weight(64, 96, 32, bits=bits), IntegerScheme(bits, 32)
     weight.zeros.clamp_(min=1)[10, 0] = 0  # At 3 bits, it straddles two words.
@@ -51,14 +53,17 @@ def test_gptq_mirrors_a_zero_point_of_0(bits):
     assert all(map(torch.equal, LAYOUTS["gptq"].decode(tensors, scheme).tensors, weight.tensors))
 
 
-def test_gguf_holds_the_weights_exactly(bits):
+@each_width
+def test_gguf_holds_the_weights(bits):
     scheme = IntegerScheme(group_size=64).at(bits)
     weight = random_weight(5, 128, 64, symmetric=scheme.symmetric, bits=bits)
     kind = gguf.GGMLQuantizationType[gguf_blocks.type_name(scheme)]
     read = gguf.dequantize(gguf_blocks.encode(weight, scheme).numpy(), kind)
-    assert torch.equal(torch.from_numpy(read), weight.dequantize())
+    rounded_minimum = 2**-7 if kind.name == "Q5_1" else 0  # Of a float16 under 32.
+    assert (torch.from_numpy(read) - weight.dequantize()).abs().max() <= rounded_minimum
 
 
+@each_width
 def test_experts_of_one_width_share_a_target(bits):
     experts = [f"model.layers.{b}.mlp.experts.{e}.w1" for b in (1, 11) for e in range(2)]
     named = dict.fromkeys(experts[:3], IntegerScheme().at(bits))

@@ -23,6 +23,7 @@ pytestmark = [
 ]
 # Graviton 2 has dot products, and a Raspberry Pi 4 has none.
 CASES = [("neoverse-n1", 4), ("neoverse-n1", 3), ("cortex-a72", 4), ("cortex-a72", 2)]
+CASES += [("neoverse-n1", 5), ("cortex-a72", 6)]
 
 
 @pytest.fixture(scope="module")

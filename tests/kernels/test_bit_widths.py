@@ -1,4 +1,4 @@
-"""Products at 2, 3 and 8 bits: in C, in Triton (interpreted without a GPU), and in PyTorch."""
+"""Products at other widths than 4: in C, in Triton (interpreted without a GPU), and in PyTorch."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from saliq.kernels.spec import MatmulSpec
 from . import reference
 from .reference import BFLOAT, DEVICES, FLOAT, GPU, HALF, assert_matches, random_weight
 
-pytestmark = pytest.mark.parametrize("bits", [2, 3, 8])
+pytestmark = pytest.mark.parametrize("bits", [2, 3, 5, 6, 8])
 CPU = torch.device("cpu")
 
 

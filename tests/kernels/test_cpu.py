@@ -29,15 +29,19 @@ ROWS = [1, 2, 3, 4, 7, 32, 33, 70]
 TWICE_ROUNDED = 1e-4
 
 
-@pytest.fixture(scope="module", params=BUILDS)
-def library(request):
-    flags, feature = BUILDS[request.param]
+def build(name, *defines):
+    flags, feature = BUILDS[name]
     if flags and (platform.machine() != "x86_64" or feature not in native._processor().split()):
         pytest.skip(f"needs {feature}")
     with pytest.MonkeyPatch.context() as patch:
         if flags:
             patch.setenv("CC", f"cc {flags}")
-        return native._load(matmul.SOURCE)
+        return native._load(matmul.SOURCE, defines)
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def library(request):
+    return build(request.param)
 
 
 @pytest.fixture
@@ -95,6 +99,16 @@ def test_the_largest_integers_do_not_overflow(library, size):
     weight = QuantizedWeight(zeros.expand(64, 128) + 15, torch.ones(64, 1).half(), zeros)
     x = torch.full((5, 128), size)
     assert_matches(multiply(library, x, weight, rounded=True), reference.product(x, weight), FLOAT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "bits"), [("avx2", 5), ("avx512", 6)])
+def test_nor_do_those_of_wider_codes_without_a_dot_product(name, bits):
+    zeros = torch.zeros(64, 1, dtype=torch.uint8)
+    codes = zeros.expand(64, 128) + (1 << bits) - 1
+    weight, x = QuantizedWeight(codes, torch.ones(64, 1).half(), zeros, bits), torch.ones(5, 128)
+    actual = multiply(build(name, f"BITS={bits}"), x, weight, rounded=True)
+    assert_matches(actual, reference.product(x, weight), FLOAT)
 
 
 @pytest.mark.parametrize("rounded", [False, True])

@@ -235,7 +235,7 @@ def test_a_weight_is_held_once_and_can_be_copied(device, outputs):
 def test_bad_arguments_are_refused():
     weight, packed = prepared(torch.device("cpu"), 8, 32, 32)
     x, experts = torch.ones(2, 32), kernels.stack([packed])
-    wide = QuantizedWeight(weight.codes, weight.steps, weight.zeros, bits=6)
+    wide = QuantizedWeight(weight.codes, weight.steps, weight.zeros, bits=7)
     cases = {
         "takes 32 inputs": lambda: kernels.linear(x[:, 1:], packed),
         "float16, bfloat16 or float32": lambda: kernels.linear(x.double(), packed),
@@ -244,7 +244,7 @@ def test_bad_arguments_are_refused():
         "bias must be too": lambda: kernels.linear(x, packed, torch.ones(8, device="meta")),
         "2 integer bounds": lambda: kernels.grouped_linear(x, experts, torch.tensor([0])),
         "one shape": lambda: kernels.stack([packed, packed.outputs(0, 4)]),
-        "at most 4 bits": lambda: kernels.prepare(wide, x.device),
+        "at most 6 bits": lambda: kernels.prepare(wide, x.device),
     }
     for message, call in cases.items():
         with pytest.raises((TypeError, ValueError), match=message):

@@ -137,7 +137,7 @@ def test_converting_keeps_them_or_refuses(tmp_path):
     [
         ("llama", {"format": "gptq"}, "cannot hold packed embeddings"),
         ("llama", {"scheme": "fp8"}, "for integer weights"),
-        ("llama", {"embedding_bits": 5}, "cannot be written"),
+        ("llama", {"embedding_bits": 7}, "cannot be written"),
         ("llama", {"embedding_bits": 3, "target": "vllm"}, "embeddings of 3 bits"),
         ("mixtral", {"target": "vllm"}, "not known to take the embeddings"),
     ],

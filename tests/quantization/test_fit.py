@@ -77,12 +77,12 @@ def test_memory_between_two_widths_is_used(source, tmp_path, capsys):
     four, eight = rungs["--bits 4 --group-size 128"], rungs["--bits 8"]
     memory = (four["needed_bytes"] + 2 * eight["needed_bytes"]) // 3
     report = fitted(source, tmp_path, memory, progress=True)
-    assert {layer["bits"] for layer in report["layers"]} == {4, 8}
+    assert {layer["bits"] for layer in report["layers"]} == {6, 8}
     assert report["engines"]["vllm"]["loads"]
     assert four["file_bytes"] < weight_files(tmp_path)
     assert weight_files(tmp_path) <= 1.02 * (four["file_bytes"] + 2 * eight["file_bytes"]) / 3
     said = capsys.readouterr().err
-    assert re.match(r"For vllm in .*: --target-bits .* --min-bits 4 .*--max-model-len 512", said)
+    assert re.match(r"For vllm in .*: --target-bits .* --min-bits 6 .*--max-model-len 512", said)
     assert fitted(source, tmp_path, memory)["files"] == report["files"]
 
 

@@ -19,7 +19,7 @@ import saliq
         ({"group_size": 0}, "--group-size 32 fits"),
         ({"group_size": -2}, "--group-size 32 fits"),
         ({"group_size": 32.0}, "whole number"),
-        ({"bits": 5}, "--bits 5"),
+        ({"bits": 7}, "--bits 7"),
         ({"effort": "heroic"}, "rtn, awq, fast, standard"),
         ({"effort": "search"}, "rtn, awq, fast, standard"),
         ({"samples": 0}, "--samples must be from 1"),

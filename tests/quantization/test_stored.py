@@ -80,6 +80,19 @@ def test_a_mixture_goes_on_in_the_layout_it_began_for(out, name, format, options
     assert divergence(model, out, ROWS) < 0.01
 
 
+def test_finished_blocks_keep_widths_that_would_now_be_chosen_otherwise(out, tmp_path):
+    def widths(report):
+        return [layer["bits"] for layer in report["layers"]]
+
+    shutil.copytree(STORED / "v1/unfinished-widths", out)
+    solved = Stored()
+    report = quantize(SOURCE, out, **OPTIONS, target_bits=6.5, on_block=solved)
+    assert solved == [2] and widths(report)[:14] == [8, 8, 8, 8, 4, 4, 8] * 2
+    assert report["size"]["packed_bits_per_weight"] <= 6.5
+    assert divergence_from_source(out) < KL
+    assert {5, 6} & {*widths(quantize(SOURCE, tmp_path / "anew", **OPTIONS, target_bits=6.5))}
+
+
 def test_the_disk_must_hold_the_rewrite_of_blocks_in_another_layout(out, monkeypatch):
     def needed(name, **options):
         folder = shutil.copytree(STORED / "v1" / name, out / name)

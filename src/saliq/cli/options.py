@@ -74,14 +74,14 @@ FitEngine = Annotated[
 Gpu = Annotated[
     str | None, typer.Option(help="For --fit: such as 'RTX 4090'.", show_default="any from Turing")
 ]
-Bits = Annotated[int | None, typer.Option(help="Bits in a code: 2, 3, 4 or 8.", show_default="4")]
+Bits = Annotated[int | None, typer.Option(help="Bits in a code: 2 to 6, or 8.", show_default="4")]
 TargetBits = Annotated[
     float | None,
     typer.Option(help="Mean bits per packed weight. Each layer's are chosen by its sensitivity."),
 ]
 HeadBits = Annotated[
     int | None,
-    typer.Option(help="Quantize the output head too, to 2, 3, 4 or 8 bits.", show_default="float"),
+    typer.Option(help="Quantize the output head too, to so many bits.", show_default="float"),
 ]
 EmbeddingBits = Annotated[
     int | None,

@@ -13,12 +13,12 @@ from torch.nn import functional
 
 from saliq.core.errors import first_line
 from saliq.core.version import __version__
-from saliq.kernels import choice
+from saliq.kernels import bit_widths, choice
 from saliq.kernels.spec import Kernel, MatmulSpec
 from saliq.kernels.weight import KernelWeight, prepare, stack
 from saliq.schemes.weight import QuantizedWeight
 
-WIDTHS = (4, 2, 3, 8)
+WIDTHS = (4, *bit_widths.LAYOUTS)
 GROUP_SIZE = 128
 # Outputs and inputs that fill no tile.
 _ODD_SHAPE = (203, 3 * GROUP_SIZE)

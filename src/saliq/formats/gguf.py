@@ -1,7 +1,7 @@
-"""GGUF: layers in llama.cpp's block types, and plain integers put into three of them.
+"""GGUF: layers in llama.cpp's block types, and plain integers put into five of them.
 
-Q4_0, Q4_1 and Q8_0 are filled with our own codes, since quantizing again would move the weights.
-Codes of 2 and 3 bits go into Q4_0, which holds any such code less its zero point exactly.
+Those are filled with our own codes, since quantizing again would move the weights. Codes of 2 and 3
+bits go into Q4_0, and those of 6 into Q8_0, which hold any such code less its zero point exactly.
 """
 
 from collections.abc import Collection
@@ -23,9 +23,9 @@ BLOCKS_PART = "ggml_blocks"
 def type_name(scheme: Scheme) -> str:
     if isinstance(scheme, GgmlScheme):
         return scheme.name
-    if scheme.bits == 8:
-        return "Q8_0"
-    return "Q4_0" if scheme.symmetric or scheme.bits < 4 else "Q4_1"
+    if scheme.bits in (4, 5):
+        return f"Q{scheme.bits}_{int(not scheme.symmetric)}"
+    return "Q4_0" if scheme.bits < 4 else "Q8_0"
 
 
 def encode(weight: QuantizedWeight, scheme: Scheme) -> Tensor:
@@ -33,7 +33,7 @@ def encode(weight: QuantizedWeight, scheme: Scheme) -> Tensor:
     if isinstance(scheme, GgmlScheme):
         return gguf_blocks.encode(weight, scheme)
     kind, codes = TYPES[type_name(scheme)], weight.codes
-    if scheme.bits < 4:
+    if scheme.bits < kind.bits:
         by_group = codes.unflatten(1, (-1, weight.group_width))
         codes = (by_group + kind.middle_code - weight.zeros[..., None]).flatten(1)
     copies = weight.group_width // SMALL_BLOCK
@@ -119,24 +119,31 @@ class Gguf(Format):
         return None
 
     def scheme_notes(self, schemes: Collection[Scheme]) -> list[str]:
-        if all(scheme.bits >= 4 or not scheme.is_plain for scheme in schemes):
-            return []
-        return [
-            "GGUF's types of 2 and 3 bits cannot hold these steps. Such layers are written exactly "
-            "as Q4_0, so they take 4.5 bits per weight. --scheme q2_k and q3_k_m are smaller."
-        ]
+        notes = []
+        if any(scheme.is_plain and scheme.bits < 4 for scheme in schemes):
+            notes.append(
+                "GGUF's types of 2 and 3 bits cannot hold these steps. Such layers are written "
+                "exactly as Q4_0, so they take 4.5 bits per weight. --scheme q2_k and q3_k_m are "
+                "smaller."
+            )
+        if any(scheme.is_plain and scheme.bits == 6 for scheme in schemes):
+            notes.append(
+                "GGUF's type of 6 bits cannot hold these steps. Such layers are written exactly as "
+                "Q8_0, so they take 8.5 bits per weight. --scheme q6_k is smaller."
+            )
+        return notes
 
     def stored_steps(self, steps: Tensor) -> Tensor:
         return steps.half()
 
     def has_offsets(self, scheme: Scheme) -> bool:
-        return type_name(scheme) == "Q4_1"
+        return type_name(scheme) in ("Q4_1", "Q5_1")
 
     def losses(self, rounding: Rounding) -> list[str]:
         losses = super().losses(rounding)
         if rounding.offset_error:
             losses.append(
-                "Q4_1 rounds each group's minimum to float16, which moves weights by up to "
+                "GGUF rounds each group's minimum to float16, which moves weights by up to "
                 f"{rounding.offset_error:.2g} of a step. Codes are kept."
             )
         return losses

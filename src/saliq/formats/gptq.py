@@ -41,7 +41,7 @@ from saliq.formats.name_patterns import (
     pattern_within,
 )
 from saliq.formats.vllm_names import as_prefixed, as_run, experts_of
-from saliq.schemes import PER_CHANNEL, STANDARD_GROUP_SIZES, WIDTHS
+from saliq.schemes import GPTQ_WIDTHS, PER_CHANNEL, STANDARD_GROUP_SIZES
 from saliq.schemes.base import Scheme
 from saliq.schemes.integer import IntegerScheme
 from saliq.schemes.weight import QuantizedWeight
@@ -76,7 +76,7 @@ class GptqLayout(Layout):
     borrows: bool = False  # GPTQModel subtracts its ones from whole words, except at 3 bits.
 
     format = "gptq"
-    widths = WIDTHS
+    widths = GPTQ_WIDTHS
     input_multiple = 8
 
     def slots(self, outputs: int, inputs: int, scheme: Scheme) -> dict[str, Slot]:
@@ -159,6 +159,7 @@ def _pattern(name: str) -> str:
 
 class Gptq(Format):
     name, layout = "gptq", GptqLayout()
+    widths = GPTQ_WIDTHS
     prefers_symmetric = True  # vLLM reads no other kind.
     has_group_sizes = has_group_index = True
     has_entry = True
@@ -210,7 +211,7 @@ class Gptq(Format):
         usual = {"bits": entry.get("bits", IntegerScheme.bits), "sym": entry.get("sym", True)}
         widths: dict[int, bool] = {}
         for settings in (usual | each for each in ({}, *_overrides(entry).values())):
-            bits = read_bits(settings["bits"], origin)
+            bits = read_bits(settings["bits"], origin, GPTQ_WIDTHS)
             widths[bits] = widths.get(bits, True) and bool(settings["sym"])
         layout = str(entry.get("checkpoint_format") or entry.get("format") or "gptq").lower()
         if entry.get("is_marlin_format"):

@@ -1,11 +1,11 @@
-"""The `interleaved` layout for codes of 2, 3 and 8 bits. CPUs and GPUs both read it.
+"""The `interleaved` layout for codes of any width but 4. CPUs and GPUs both read it.
 
     words  int32 [panel, strip, blocks * bits, 16]    a block is 32 inputs, in `bits` words
 
 Steps and zero points lie as at 4 bits. A block is eight *quads*: of each eight inputs, the even
 ones and the odd ones. A quad has a code in each byte of a word, so one shift and one mask
-unpack it. Quads fill the bytes from their lowest bit, word by word. At 3 bits only six fit so. The
-last two have their low bits atop the first two words, and their high bits atop the third.
+unpack it. Quads fill the bytes from their lowest bit, word by word. At 3, 5 and 6 bits the last two
+or three do not fit so, and are split over the bits that the others leave.
 """
 
 import torch
@@ -13,19 +13,34 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from saliq.kernels import layouts
+from saliq.schemes import WIDTHS
 from saliq.schemes.weight import QuantizedWeight
 
 BLOCK = 32
-LAYOUTS = {bits: f"{layouts.INTERLEAVED}-{bits}" for bits in (2, 3, 8)}
+LAYOUTS = {bits: f"{layouts.INTERLEAVED}-{bits}" for bits in WIDTHS if bits != 4}
 BITS = {name: bits for bits, name in LAYOUTS.items()}
 
+# A run of a quad's bits: the quad, its first bit, their count, their word and place.
+_Piece = tuple[int, int, int, int, int]
+_SPLIT: dict[int, list[_Piece]] = {
+    3: [(6, 0, 2, 0, 6), (7, 0, 2, 1, 6), (6, 2, 1, 2, 6), (7, 2, 1, 2, 7)],
+    5: [
+        *((5 + word, 0, 3, word, 5) for word in range(3)),
+        *((5, 3, 2, 3, 5), (6, 3, 2, 4, 5), (7, 3, 1, 3, 7), (7, 4, 1, 4, 7)),
+    ],
+    6: [(6 + word // 3, word % 3 * 2, 2, word, 6) for word in range(6)],
+}
 
-def _pieces(bits: int) -> list[tuple[int, int, int, int, int]]:
-    """Each run of a quad's bits: the quad, its first bit, their count, their word and place."""
+
+def fewest_inputs(bits: int) -> int:
+    """That fill whole words and whole octets."""
+    return BLOCK if bits in _SPLIT else max(8, 32 // bits)
+
+
+def _pieces(bits: int) -> list[_Piece]:
     per_byte = 8 // bits
     whole = [(q, 0, bits, q // per_byte, q % per_byte * bits) for q in range(per_byte * bits)]
-    split = [(6, 0, 2, 0, 6), (7, 0, 2, 1, 6), (6, 2, 1, 2, 6), (7, 2, 1, 2, 7)]
-    return whole + (split if bits == 3 else [])
+    return whole + _SPLIT.get(bits, [])
 
 
 def pack(weight: QuantizedWeight) -> tuple[Tensor, ...]:

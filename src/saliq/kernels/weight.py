@@ -59,7 +59,7 @@ class KernelWeight:
 def prepare(weight: QuantizedWeight, device: torch.device) -> KernelWeight:
     """Pack `weight` on `device`, in the layout that its fastest kernels read."""
     if weight.bits > 4 and weight.bits not in bit_widths.LAYOUTS:
-        raise ValueError(f"The kernels hold codes of 8 or at most 4 bits, not {weight.bits}.")
+        raise ValueError(f"The kernels hold codes of 8 or at most 6 bits, not {weight.bits}.")
     moved = weight.mapped(lambda tensor: tensor.to(device))
     if layout := bit_widths.LAYOUTS.get(weight.bits):
         return KernelWeight(bit_widths.pack(moved), layout, *_shape(moved))

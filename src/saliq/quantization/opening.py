@@ -115,7 +115,7 @@ def open_run(run: Run, folder: Path, fetched: Path) -> None:
     run.left_behind = [
         text for place in dict.fromkeys(folders) for text in left_behind(place, used)
     ]
-    widths.check_target(run.plan)
+    widths.check_target(run.plan, run.recipe)
     run.calibration = _calibration(run, folder)
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, get_args
 from saliq.core.errors import SettingsError
 from saliq.recipe import efforts
 from saliq.recipe.scheme_choice import SchemeChoice
-from saliq.schemes import WIDTHS
+from saliq.schemes import GPTQ_WIDTHS, WIDTHS
 
 EffortName = Literal["rtn", "awq", "fast", "standard", "best", "max"]
 KvCache = Literal["fp8"]
@@ -140,7 +140,13 @@ class Recipe:
     def block_widths(self) -> set[int]:
         if self.target_bits is None:
             return {self.stored_bits}
-        return {bits for bits in WIDTHS if bits >= (self.min_bits or 0)}
+        held = GPTQ_WIDTHS if self.format == "gptq" else WIDTHS
+        return {bits for bits in held if bits >= (self.min_bits or 0)}
+
+    @property
+    def may_be_fused(self) -> bool:
+        """Whether the result is for an engine that runs linears with one input as one."""
+        return self.target != "transformers" and self.format != "mlx"
 
     @property
     def widths(self) -> set[int]:

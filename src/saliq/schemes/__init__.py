@@ -10,4 +10,5 @@ PER_CHANNEL = -1
 # What serving engines have kernels for, largest first.
 STANDARD_GROUP_SIZES = (128, 64, 32)
 # The bits in an integer code that are written, read and run.
-WIDTHS = (2, 3, 4, 8)
+WIDTHS = (2, 3, 4, 5, 6, 8)
+GPTQ_WIDTHS = (2, 3, 4, 8)

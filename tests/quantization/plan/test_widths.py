@@ -1,6 +1,7 @@
-"""2, 3 and 8 bits, mixed widths and a packed head, from `quantize` to every reader of ours."""
+"""Other widths than 4, mixed widths and a packed head, from `quantize` to every reader of ours."""
 
 import json
+import re
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -8,7 +9,16 @@ import pytest
 import torch
 import transformers
 from conversion.samples import assert_same_tensors
-from runs import ROWS, config_of, divergence, edit_tensors, quantize, tensors_in, weight_bytes
+from runs import (
+    ROWS,
+    config_of,
+    divergence,
+    edit_tensors,
+    held_out_kl,
+    quantize,
+    tensors_in,
+    weight_bytes,
+)
 from teams import in_ranks
 from tiny import save_tiny
 
@@ -29,7 +39,7 @@ MIXED = {"down_proj": 8, "o_proj": 2, "gate_proj": 3, "up_proj": 3, "experts": 3
 def mixing(monkeypatch):
     """Block 0 gets the widths in `MIXED`, and the others keep 4 bits."""
 
-    def with_widths(_source, plan, _damage):
+    def with_widths(_source, plan, *_):
         names = [name for name in (*plan.packed, *plan.experts) if ".0." in name]
         widths = {n: MIXED[leaf] for n in names if (leaf := n.rpartition(".")[2]) in MIXED}
         return replace(plan, widths={**plan.widths, **widths})
@@ -54,7 +64,7 @@ def test_each_width_takes_its_room_and_earns_it(source, finished, tmp_path, caps
     # Bfloat16 operands, which only some processors take, are as coarse as 8-bit weights.
     monkeypatch.setattr("saliq.core.products.has_fast_bfloat16", lambda _: False)
     scores = {4: divergence(original(source), finished)}
-    for bits, grid_bits in ((2, 18), (3, 19), (8, 16)):
+    for bits, grid_bits in ((2, 18), (3, 19), (5, 21), (6, 22), (8, 16)):
         report = quantize(source, out := tmp_path / str(bits), bits=bits, progress=True)
         assert "Format compressed-tensors" in capsys.readouterr().err
         shapes = 21 * 128 / report["size"]["packed_weights"]
@@ -63,6 +73,30 @@ def test_each_width_takes_its_room_and_earns_it(source, finished, tmp_path, caps
         assert_runs_as_its_dense_copy(out)
         scores[bits] = divergence(original(source), out)
     assert scores[2] > 2 * scores[3] > 4 * scores[4] > 400 * scores[8]
+    assert scores[4] > 2 * scores[5] > 4 * scores[6] > 16 * scores[8]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_fused", "has_5_or_6"),
+    [
+        ({}, True, True),
+        ({"format": "gptq"}, True, False),
+        ({"target": "transformers"}, False, True),
+        ({"format": "mlx"}, False, True),
+    ],
+)
+def test_measured_widths_are_those_that_the_engine_takes(
+    source, out, options, is_fused, has_5_or_6
+):
+    report = quantize(source, out, calib=None, target_bits=5.5, **options)
+    bits = {layer["name"]: layer["bits"] for layer in report["layers"]}
+    attentions = [
+        {b for n, b in bits.items() if re.search(rf"{i}\..*\.[qkv]_", n)} for i in range(3)
+    ]
+    assert all(len(own) == 1 for own in attentions) == is_fused
+    assert bool({5, 6} & {*bits.values()}) == has_5_or_6
+    assert report["size"]["packed_bits_per_weight"] <= 5.5
+    assert held_out_kl(source, out) == pytest.approx(report["held_out"]["kl"], rel=0.1)
 
 
 @pytest.mark.slow
@@ -178,10 +212,11 @@ def test_a_layer_that_fills_no_whole_words_stays_float(tmp_path, out):
     ("options", "message"),
     [
         ({"bits": 3, "format": "awq"}, "only 4 bits, not 3. These hold every width: compressed"),
-        ({"target_bits": 4, "format": "llm-awq"}, "only 4 bits, not 2 or 3 or 8"),
+        ({"target_bits": 4, "format": "llm-awq"}, "only 4 bits, not 2 or 3 or 5 or 6 or 8"),
+        ({"bits": 5, "format": "gptq"}, "only 2 or 3 or 4 or 8 bits, not 5"),
         ({"bits": 4, "target_bits": 3.5}, "not both"),
         ({"target_bits": float("nan")}, "from 2 to below 9"),
-        ({"head_bits": 6}, "--head-bits 6"),
+        ({"head_bits": 7}, "--head-bits 7"),
         ({"head_bits": 8, "skip": "lm_head"}, "--skip leaves lm_head in float"),
     ],
 )

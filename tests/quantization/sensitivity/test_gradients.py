@@ -71,7 +71,7 @@ def test_the_fisher_passs_gradients_are_the_whole_models(source, out, monkeypatc
 def test_inputs_in_stretches_lose_only_the_feedback_between_them(source, tmp_path, monkeypatch):
     found = []
 
-    def stop(_source, _plan, sensitivity):
+    def stop(_source, _plan, _recipe, sensitivity, _finished):
         found.append(sensitivity)
         raise KeyboardInterrupt
 

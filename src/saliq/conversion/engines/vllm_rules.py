@@ -10,6 +10,7 @@ from saliq.conversion.engines.rules import EngineCheck, Finding, Rule, damage, o
 from saliq.conversion.engines.vllm_splits import SPLIT_BY_INPUT, degrees_note
 from saliq.conversion.tensors import divisor_keys, effective_divisors
 from saliq.core.names import CONFIG_FILE
+from saliq.formats.bitstream import WORD_BITS
 from saliq.formats.names import ENGINE_NAMES
 from saliq.formats.registry import COMPRESSED_TENSORS, DENSE, GPTQ
 from saliq.formats.vllm_names import (
@@ -119,8 +120,8 @@ def _widths(check: EngineCheck) -> Iterator[Finding]:
         yield from check.wrong_grids({as_prefixed(name): own for name, own in joined.items()})
     else:
         yield from check.wrong_grids(stored)
-    if not only and min(widths, default=4) < 4:
-        yield Finding("It runs 2 and 3 bits only on a GPU, with its Humming kernels.", fatal=False)
+    if not only and (rare := " and ".join(map(str, sorted(widths - {4, 8})))):
+        yield Finding(f"It runs {rare} bits only on a GPU, with its Humming kernels.", fatal=False)
     if 8 in widths:
         yield Finding("It runs 8 bits only on a GPU.", fatal=False)
 
@@ -155,8 +156,8 @@ def _embeddings(check: EngineCheck) -> Iterator[Finding]:
         problem = f"It is not known to take the embeddings of a {model_type} model packed."
     elif check.format is not COMPRESSED_TENSORS or not (scheme.is_plain and scheme.symmetric):
         problem = "It takes packed embeddings only as compressed-tensors without zero points."
-    elif scheme.bits == 3:
-        problem = "It cannot look up embeddings of 3 bits."
+    elif WORD_BITS % scheme.bits:
+        problem = f"It cannot look up embeddings of {scheme.bits} bits."
     elif f"{check.layer_map.head}.weight" in check.layer_map.ties:
         problem = "It ties a head only to float embeddings."
     else:

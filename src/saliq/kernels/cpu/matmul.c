@@ -39,7 +39,7 @@ typedef int32x4_t Bits;
 #define BITS 4
 #endif
 // The fewest inputs that fill whole words and whole octets.
-#define RUN (BITS == 3 ? 32 : BITS == 2 ? 16 : 8)
+#define RUN (8 % BITS ? 32 : BITS == 2 ? 16 : 8)
 #define WORDS(inputs) ((inputs) / RUN * (RUN * BITS / 32))
 
 #define PANEL 64
@@ -193,15 +193,19 @@ INLINE void prefetch_words(const uint32_t *line, int64_t stride, int vectors) {
         __builtin_prefetch(beside(line, stride, v) + PREFETCH_WORDS, 0, PREFETCH_LOCALITY);
 }
 
+INLINE Words word_of(const uint32_t *run, int index) { return *(const Words *)(run + index * STRIP); }
+
 // Four codes of a run, one in each byte: of octet `quad / 2`, the even inputs or the odd ones.
 INLINE Words quad_codes(const uint32_t *run, int quad) {
-    const int per_byte = 8 / BITS;
-    if (BITS == 3 && quad >= 6) {
-        const Words low = *(const Words *)(run + (quad - 6) * STRIP), top = *(const Words *)(run + 2 * STRIP);
-        return (low >> 6 & 0x03030303) | (top >> (quad - 2) & 0x04040404);
-    }
-    const Words word = *(const Words *)(run + quad / per_byte * STRIP);
-    return word >> quad % per_byte * BITS & ((1u << BITS) - 1) * 0x01010101;
+    const int per_byte = 8 / BITS, split = quad - per_byte * BITS;
+    if (split < 0) return word_of(run, quad / per_byte) >> quad % per_byte * BITS & ((1u << BITS) - 1) * 0x01010101;
+    if (BITS == 3) return (word_of(run, split) >> 6 & 0x03030303) | (word_of(run, 2) >> (4 + split) & 0x04040404);
+    if (BITS == 6)
+        return (word_of(run, 3 * split) >> 6 & 0x03030303) | (word_of(run, 3 * split + 1) >> 4 & 0x0c0c0c0c) |
+               (word_of(run, 3 * split + 2) >> 2 & 0x30303030);
+    const Words low = word_of(run, split) >> 5 & 0x07070707;
+    if (split < 2) return low | (word_of(run, 3 + split) >> 2 & 0x18181818);
+    return low | (word_of(run, 3) >> 4 & 0x08080808) | (word_of(run, 4) >> 3 & 0x10101010);
 }
 
 // The exact product ------------------------------------------------------------------------------
@@ -272,7 +276,7 @@ INLINE void add_exact(const Group *group, const void *inputs, int64_t height, co
 // The rounded product ----------------------------------------------------------------------------
 
 // At 8 bits, rounding the inputs would add as much error as the weights have.
-#if (defined(__AVX2__) || defined(__aarch64__)) && BITS <= 4
+#if (defined(__AVX2__) || defined(__aarch64__)) && BITS < 8
 const int can_round = 1;
 
 #ifdef __aarch64__
@@ -356,7 +360,7 @@ static void round_band(const Job *job, int64_t top) {
 }
 
 // Each lane gains four codes times four inputs. Without an instruction for that it holds two 16-bit
-// sums, which one block cannot overflow: 16 * 15 * 127 < 2**15.
+// sums, which one block cannot overflow: 16 * 15 * 127 < 2**15. Those of wider codes are widened at once.
 #ifdef __aarch64__
 #define IN_A_VECTOR "+w"
 INLINE Bits repeated(int32_t quad) { return vdupq_n_s32(quad); }
@@ -372,19 +376,20 @@ INLINE Floats block_sums(Bits sums) { return (Floats)vcvtq_f32_s32(sums); }
 INLINE Bits add_quads(Bits sums, Bits codes, Bits x) {
     const int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)codes), vget_low_s8((int8x16_t)x));
     const int16x8_t high = vmull_high_s8((int8x16_t)codes, (int8x16_t)x);
-    return (Bits)vaddq_s16((int16x8_t)sums, vpaddq_s16(low, high));
+    const int16x8_t pairs = vpaddq_s16(low, high);
+    return BITS > 4 ? vpadalq_s16(sums, pairs) : (Bits)vaddq_s16((int16x8_t)sums, pairs);
 }
-INLINE Floats block_sums(Bits sums) { return (Floats)vcvtq_f32_s32(vpaddlq_s16((int16x8_t)sums)); }
+INLINE Floats block_sums(Bits sums) { return (Floats)vcvtq_f32_s32(BITS > 4 ? sums : vpaddlq_s16((int16x8_t)sums)); }
 #elif LANES == 16 ? defined(__AVX512VNNI__) : defined(__AVXVNNI__)
 INLINE Bits add_quads(Bits sums, Bits codes, Bits x) { return X86(dpbusd_epi32)(sums, codes, x); }
 INLINE Floats block_sums(Bits sums) { return X86(cvtepi32_ps)(sums); }
 #else
+INLINE Bits added_pairs(Bits pairs) { return X86(madd_epi16)(pairs, X86(set1_epi16)(1)); }
 INLINE Bits add_quads(Bits sums, Bits codes, Bits x) {
-    return X86(add_epi16)(sums, X86(maddubs_epi16)(codes, x));
+    const Bits pairs = X86(maddubs_epi16)(codes, x);
+    return BITS > 4 ? X86(add_epi32)(sums, added_pairs(pairs)) : X86(add_epi16)(sums, pairs);
 }
-INLINE Floats block_sums(Bits sums) {
-    return X86(cvtepi32_ps)(X86(madd_epi16)(sums, X86(set1_epi16)(1)));
-}
+INLINE Floats block_sums(Bits sums) { return X86(cvtepi32_ps)(BITS > 4 ? sums : added_pairs(sums)); }
 #endif
 
 INLINE void multiply_block(const uint32_t *line, int64_t stride, const Block *x, const int rows,

@@ -14,6 +14,7 @@ from saliq.core import torch_compat
 from saliq.core.devices import has_fast_bfloat16
 from saliq.core.native import load_library, run_split
 from saliq.kernels import dequant_matmul
+from saliq.kernels.bit_widths import fewest_inputs
 from saliq.kernels.cpu import graph
 from saliq.kernels.layouts import PANEL
 from saliq.kernels.spec import Candidate, Kernel, MatmulSpec, Multiply
@@ -130,8 +131,7 @@ def _best(library: ctypes.CDLL, spec: MatmulSpec) -> Kernel:
 
 
 def candidates(spec: MatmulSpec) -> Iterator[Candidate]:
-    # A group is whole octets, and whole words.
     width, bits = spec.group_width, spec.bits
-    fits = width % 8 == 0 and width * bits % 32 == 0 and spec.step_dtype.itemsize == 2
+    fits = width % fewest_inputs(bits) == 0 and spec.step_dtype.itemsize == 2
     if fits and (library := load_library(SOURCE, *([] if bits == 4 else [f"BITS={bits}"]))):
         yield Candidate("C", functools.partial(_best, library, spec))

@@ -1,4 +1,4 @@
-"""The Triton product for a row or two at 2, 3 and 8 bits: two instructions a weight.
+"""The Triton product for a row or two at any width but 4: two instructions a weight.
 
 Tensor cores would wait for the codes to be unpacked and shuffled into their order. Here a code is
 masked where it lies and read as a subnormal float, which GPUs multiply at full speed, by an input
@@ -16,6 +16,7 @@ from saliq.kernels.bit_widths import BLOCK
 from saliq.kernels.layouts import PANEL, STRIP
 from saliq.kernels.spec import MatmulSpec, Multiply
 from saliq.kernels.triton.matmul import _find_rows
+from saliq.kernels.triton.unpacking import quad_codes
 from saliq.kernels.weight import KernelWeight
 
 _PANEL, _STRIP, _BLOCK = tl.constexpr(PANEL), tl.constexpr(STRIP), tl.constexpr(BLOCK)
@@ -51,11 +52,8 @@ def _block_sums(blocks: tl.tensor, x: tl.tensor, BITS: tl.constexpr) -> tuple[tl
     for quad in tl.static_range(PER_BYTE * BITS):
         word = tl.load(blocks + quad // PER_BYTE * _STRIP)
         sums, x_sums = _add_quad(sums, x_sums, word, x, quad, quad % PER_BYTE * BITS, BITS)
-    if BITS == 3:
-        for odd in tl.static_range(2):
-            low, top = tl.load(blocks + odd * _STRIP), tl.load(blocks + 2 * _STRIP)
-            word = (low >> 6 & 0x03030303) | (top >> (4 + odd) & 0x04040404)
-            sums, x_sums = _add_quad(sums, x_sums, word, x, 6 + odd, 0, BITS)
+    for split in tl.static_range(PER_BYTE * BITS, 8):
+        sums, x_sums = _add_quad(sums, x_sums, quad_codes(blocks, split, BITS), x, split, 0, BITS)
     return sums * _LOWER, x_sums
 
 

@@ -1,4 +1,4 @@
-"""How the Triton kernels unpack 2, 3 and 8 bits, whose layout `bit_widths.py` describes."""
+"""How the Triton kernels unpack widths other than 4, whose layout `bit_widths.py` describes."""
 
 import triton
 import triton.language as tl
@@ -11,14 +11,28 @@ _BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
-def _quad(blocks: tl.tensor, quad: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def _piece(
+    blocks: tl.tensor, word: tl.constexpr, SHIFT: tl.constexpr, MASK: tl.constexpr
+) -> tl.tensor:
+    return tl.load(blocks + word * _STRIP) >> SHIFT & MASK * 0x01010101
+
+
+@triton.jit
+def quad_codes(blocks: tl.tensor, quad: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """With other bits above each code. The compiler merges the loads of one word."""
     PER_BYTE: tl.constexpr = 8 // BITS
-    if BITS == 3 and quad >= 6:
-        low, top = tl.load(blocks + (quad - 6) * _STRIP), tl.load(blocks + 2 * _STRIP)
-        codes = (low >> 6 & 0x03030303) | (top >> (quad - 2) & 0x04040404)
-    else:
+    SPLIT: tl.constexpr = quad - PER_BYTE * BITS
+    if SPLIT < 0:
         codes = tl.load(blocks + quad // PER_BYTE * _STRIP) >> quad % PER_BYTE * BITS
+    elif BITS == 3:
+        codes = _piece(blocks, SPLIT, 6, 3) | _piece(blocks, 2, 4 + SPLIT, 4)
+    elif BITS == 6:
+        codes = _piece(blocks, 3 * SPLIT, 6, 3) | _piece(blocks, 3 * SPLIT + 1, 4, 12)
+        codes |= _piece(blocks, 3 * SPLIT + 2, 2, 48)
+    elif SPLIT < 2:
+        codes = _piece(blocks, SPLIT, 5, 7) | _piece(blocks, 3 + SPLIT, 2, 24)
+    else:
+        codes = _piece(blocks, 2, 5, 7) | _piece(blocks, 3, 4, 8) | _piece(blocks, 4, 3, 16)
     return codes
 
 
@@ -30,8 +44,10 @@ def _code(quads: tl.tensor, byte: tl.constexpr, BITS: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _four_quads(blocks: tl.tensor, odd: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    even_octets = tl.join(_quad(blocks, odd, BITS), _quad(blocks, odd + 4, BITS))
-    return tl.join(even_octets, tl.join(_quad(blocks, odd + 2, BITS), _quad(blocks, odd + 6, BITS)))
+    even_octets = tl.join(quad_codes(blocks, odd, BITS), quad_codes(blocks, odd + 4, BITS))
+    return tl.join(
+        even_octets, tl.join(quad_codes(blocks, odd + 2, BITS), quad_codes(blocks, odd + 6, BITS))
+    )
 
 
 @triton.jit

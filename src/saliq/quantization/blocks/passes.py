@@ -113,11 +113,17 @@ class Passes:
         if run.plan.measures_sensitivity and run.plan.mix:
             run.plan = mix.with_types(run.plan, self._measured_types())
         elif run.plan.measures_sensitivity:
-            run.plan = widths.with_widths(run.source, run.plan, self._fisher_pass.sensitivity())
+            found = self._fisher_pass.sensitivity(), self._finished_widths()
+            run.plan = widths.with_widths(run.source, run.plan, run.recipe, *found)
         if effort.baseline is not None:
             solved = self._against(effort.baseline)
             return self._tuned_if_better(solved) if effort.tunes_steps and solved.trial else solved
         return self._block_pass(effort, run.calibration, run.work, self._fisher_pass)
+
+    def _finished_widths(self) -> dict[str, int]:
+        world = self._run.world
+        records = world.broadcast(Journal(self._run.work).recover() if world.is_leader else [])
+        return {layer["name"]: layer["bits"] for record in records for layer in record["layers"]}
 
     def _measured_types(self) -> dict[str, str]:
         """They are kept, since finished blocks can be read only in the types that they have."""

@@ -24,7 +24,7 @@ from saliq.schemes.ggml import GgmlScheme
 from saliq.source.model import Source
 
 # What the solver leaves of a layer's output error, as in `schemes.ggml`, by bits and by group size.
-_BY_BITS = {2: 17.0, 3: 4.0, 4: 1.0, 8: 0.0046}
+_BY_BITS = {2: 17.0, 3: 4.0, 4: 1.0, 5: 0.24, 6: 0.058, 8: 0.0046}
 _BY_GROUP = {16: 0.72, 32: 0.66, 64: 0.84, 128: 1.0}  # Only NVFP4 has 16.
 _WITHOUT_GROUPS = 1.4
 _OF_AN_8_BIT_HEAD = 1.01  # a guess, which ranks it just behind the same with a float head
@@ -168,7 +168,8 @@ class Ladder:
         has_widths = engine in ("vllm", "saliq", "mlx") and not is_encoder_decoder(
             self._source.config
         )
-        if may_measure and has_widths:
+        has_the_widest = any(choice.options.get("bits") == WIDTHS[-1] for choice in choices)
+        if may_measure and has_widths and not has_the_widest:
             grids = itertools.product(WIDTHS[:-1], STANDARD_GROUP_SIZES)
             choices += filter(None, (self._between(memory, *grid) for grid in grids))
         choices.sort(key=lambda choice: choice.error)

@@ -61,6 +61,7 @@ def _limits(source: Source, plan: Plan, recipe: Recipe) -> list[str]:
     """Refuses a format that cannot hold the result. Returns what to say aloud."""
     format = FORMATS[plan.format]
     layers, schemes = sizes_and_schemes(source, plan)
+    recipe = replace(recipe, format=format.name)
     check_widths(format, recipe.widths)
     notes = format.check_layers(layers, schemes)
     if recipe.kv_cache:

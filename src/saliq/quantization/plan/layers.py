@@ -62,12 +62,11 @@ class Plan:
     floats: Mapping[str, str]  # the linears that stay as they are, with the reason
     structure: Structure
     notes: list[str]
-    # Bits, where they are not the scheme's, by linear or module of experts. A group has one width.
+    # Bits, where they are not the scheme's, by linear or module of experts.
     widths: Mapping[str, int] = field(default_factory=dict)
     is_plain_awq: bool = True  # as the recipe has it
     head: Head | None = None  # It is in neither `packed` nor `floats`.
     target_bits: float | None = None  # `widths` are then chosen once the run has begun
-    target_widths: tuple[int, ...] = WIDTHS  # from among these
     format: str = "awq"  # of the result
     has_symmetric_experts: bool = False  # though `scheme` has zero points
     # Those of `--scheme`, by linear or module of experts. A mix has them by stack and table too.
@@ -119,9 +118,13 @@ class Plan:
             return AWQ.layout
         return COMPRESSED_TENSORS.layout
 
+    def module_of(self, layer: str) -> str:
+        """That of a stack of experts. Any other layer is its own."""
+        return parent if (parent := layer.rpartition(".")[0]) in self.experts else layer
+
     def scheme_of(self, layer: str) -> Scheme:
         """Of a linear, a module of experts, one of its stacks, or the head."""
-        module = parent if (parent := layer.rpartition(".")[0]) in self.experts else layer
+        module = self.module_of(layer)
         if named := self.named.get(layer) or self.named.get(module):
             return named
         if self.layout is AWQ.layout:
@@ -439,7 +442,6 @@ def make_plan(
     plan = Plan(scheme, effort, packed, experts, floats, structure, notes, named=named)
     plan = replace(plan, is_plain_awq=recipe.is_plain_awq, target_bits=recipe.target_bits)
     plan = replace(plan, measures_sensitivity=recipe.measures_sensitivity)
-    plan = replace(plan, target_widths=tuple(sorted(recipe.block_widths)))
     plan = plan if _suits_fisher_pass(source, plan, recipe) else plan.in_one_pass()
     if recipe.mix:
         if head or (embeddings and embeddings.is_tied):

@@ -1,4 +1,4 @@
-"""`--target-bits`: a width for each group of layers, by the sensitivity that was measured."""
+"""`--target-bits`: a width for each layer, by the sensitivity that was measured."""
 
 import heapq
 import math
@@ -6,7 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from saliq.core.errors import SettingsError
+from saliq.formats.registry import GPTQ
 from saliq.quantization.plan.layers import MEASURED_WIDTH, Plan
+from saliq.recipe.settings import Recipe
 from saliq.source.model import Source
 
 
@@ -59,7 +61,9 @@ def _count(plan: Plan) -> int:
 
 
 def _bytes(plan: Plan, shapes: list[tuple[int, int]], bits: int) -> int:
-    return sum(plan.layout.stored_bytes(*shape, plan.scheme.at(bits)) for shape in shapes)
+    # GPTQ also has an index of groups, and zero points even where they are all alike.
+    layout = GPTQ.layout if plan.format == GPTQ.name else plan.layout
+    return sum(layout.stored_bytes(*shape, plan.scheme.at(bits)) for shape in shapes)
 
 
 def target_bytes(plan: Plan) -> int:
@@ -68,10 +72,15 @@ def target_bytes(plan: Plan) -> int:
     return int(plan.target_bits * _count(plan) / 8)
 
 
-def check_target(plan: Plan) -> None:
+def _allowed(plan: Plan, recipe: Recipe) -> list[int]:
+    """In the format that the plan has settled on."""
+    return sorted(replace(recipe, format=plan.format).block_widths)
+
+
+def check_target(plan: Plan, recipe: Recipe) -> None:
     if plan.target_bits is None:
         return
-    least = _bytes(plan, list(plan.packed.values()), min(plan.target_widths))
+    least = _bytes(plan, list(plan.packed.values()), _allowed(plan, recipe)[0])
     if least > target_bytes(plan):
         raise SettingsError(
             f"--target-bits {plan.target_bits:g} cannot be met. With its steps and zero points, "
@@ -79,10 +88,11 @@ def check_target(plan: Plan) -> None:
         )
 
 
-def _alike(source: Source, plan: Plan) -> Iterator[list[str]]:
-    """Engines fuse the layers that share an input, and all the experts of a block."""
+def _alike(source: Source, plan: Plan, may_be_fused: bool) -> Iterator[list[str]]:
+    """Some engines fuse the layers that share an input, and all do the experts of a block."""
     for block, groups in zip(source.blocks, plan.structure.groups, strict=True):
-        yield from ([*map(block.path, g.consumers)] for g in groups if not g.is_routed)
+        for names in ([*map(block.path, g.consumers)] for g in groups if not g.is_routed):
+            yield from [names] if may_be_fused else ([name] for name in names)
         if listed := [block.path(name) for g in groups if g.is_routed for name in g.consumers]:
             yield listed
 
@@ -95,19 +105,33 @@ def _shapes(plan: Plan, names: list[str]) -> list[tuple[int, int]]:
     return [plan.packed[layer] for layer in layers]
 
 
-def with_widths(source: Source, plan: Plan, sensitivity: Mapping[str, float]) -> Plan:
-    """Layers whose `sensitivity` is not known are taken to have the average weight's."""
-    sets = list(_alike(source, plan))
+def with_widths(
+    source: Source,
+    plan: Plan,
+    recipe: Recipe,
+    sensitivity: Mapping[str, float],
+    finished: Mapping[str, int],
+) -> Plan:
+    """Layers whose `sensitivity` is not known are taken to have the average weight's.
+
+    `finished` layers keep their widths, which another release may have chosen otherwise.
+    """
+    allowed = _allowed(plan, recipe)
+    sets = list(_alike(source, plan, recipe.may_be_fused))
     known = sum(map(math.prod, _shapes(plan, list(sensitivity))))
     typical = sum(sensitivity.values()) / known if known else 1.0
+    kept = {plan.module_of(layer): bits for layer, bits in finished.items()}
 
-    def claim(names: list[str]) -> Claim:
+    def claim(names: list[str], options: list[int]) -> Claim:
         own = (sensitivity.get(n, typical * sum(map(math.prod, _shapes(plan, [n])))) for n in names)
         damage, shapes = sum(own), _shapes(plan, names)
-        sizes = [_bytes(plan, shapes, bits) for bits in plan.target_widths]
-        return Claim(sizes, [damage * _relative_error(bits) for bits in plan.target_widths])
+        sizes = [_bytes(plan, shapes, bits) for bits in options]
+        return Claim(sizes, [damage * _relative_error(bits) for bits in options])
 
-    chosen = zip(sets, allocate([*map(claim, sets)], target_bytes(plan)), strict=True)
-    return replace(
-        plan, widths={n: plan.target_widths[way] for names, way in chosen for n in names}
-    )
+    def chosen(fixed: Mapping[str, int]) -> dict[str, int]:
+        options = [[fixed[s[0]]] if s[0] in fixed else allowed for s in sets]
+        ways = allocate([*map(claim, sets, options)], target_bytes(plan))
+        return {n: own[way] for s, own, way in zip(sets, options, ways, strict=True) for n in s}
+
+    widths = chosen({})
+    return replace(plan, widths=widths if kept.items() <= widths.items() else chosen(kept))
