@@ -82,7 +82,8 @@ def by_llm_compressor(args, tokenizer, method="gptq"):
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
     model, rows = original(args, "auto"), default_rows(tokenizer)[: args.rows]
-    name = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC"}.get(args.scheme, args.scheme.upper())
+    names = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK"}
+    name = names.get(args.scheme, args.scheme.upper())
     scheme = {"targets": "Linear", "scheme": name}
     if args.scheme in INTEGERS:
         weights = {"num_bits": INTEGERS[args.scheme], "symmetric": False, "strategy": "group"}
