@@ -21,9 +21,10 @@ from divergences import further_scores, kl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import saliq
+from saliq.schemes import WIDTHS
 from saliq.schemes.named import SCHEMES
 
-INTEGERS = {"int2": 2, "int3": 3, "int4": 4}
+INTEGERS = {f"int{bits}": bits for bits in WIDTHS}
 
 
 def original(args, dtype=torch.float32):
