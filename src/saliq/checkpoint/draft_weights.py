@@ -1,9 +1,9 @@
 """Weights for speculative decoding that ship beside a model's own, outside its index."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from saliq.core.errors import ModelError
 
@@ -14,6 +14,21 @@ _DEPTHS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers"
 _OTHER_FILES = ("adapter", "consolidated", "optimizer", "saliq-", ".")
 # Of a draft that was quantized on its own, in a layout that the config does not describe.
 _PACKED = (".qweight", ".weight_packed", ".scales")
+
+
+class Ends(NamedTuple):
+    """What a draft has around its blocks."""
+
+    joining: str  # reads an embedding, and after it the model's last hidden state
+    embedding_norm: str
+    hidden_norm: str
+    last_norm: str
+
+
+_NAMINGS = (
+    Ends("eh_proj", "enorm", "hnorm", "shared_head.norm"),
+    Ends("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +68,16 @@ def draft_keys(config: Mapping[str, Any], keys: Iterable[str]) -> set[str]:
     """Those of `keys`, or of layers' names, that are a draft's."""
     blocks = _draft_blocks(config)
     return {key for key in keys if _is_draft(key, blocks)}
+
+
+def draft_ends(keys: Collection[str]) -> Iterator[tuple[str, Ends]]:
+    """For each draft among a model's `draft_keys`, how its keys begin, and those of its ends."""
+    for key in sorted(keys):
+        for naming in _NAMINGS:
+            prefix = key.removesuffix(f"{naming.joining}.weight")
+            ends = Ends(*(f"{prefix}{part}.weight" for part in naming))
+            if all(end in keys for end in ends):
+                yield prefix, ends
 
 
 def within_block(key: str) -> str | None:

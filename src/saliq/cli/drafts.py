@@ -6,8 +6,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from saliq.core.errors import SettingsError
-from saliq.engine.cache.manager import CacheSettings, affordable_bytes
+from saliq.engine.cache.manager import MODEST_BYTES, CacheSettings, affordable_bytes
 from saliq.engine.drafting import Drafter, DraftModel, PromptLookup
+from saliq.runtime.draft_layer import SavedDraftLayer
 from saliq.runtime.loading import SavedModel
 
 # Of the memory that is free for caches. The rest is the model's own.
@@ -20,7 +21,8 @@ class DraftChoice:
     def __init__(self, draft: str, target: SavedModel) -> None:
         self._looks_up, self._vocabulary = draft == "lookup", target.vocabulary_size
         self._saved = None
-        if draft not in ("lookup", "none"):
+        self._layer = SavedDraftLayer(target) if draft == "mtp" else None
+        if draft not in ("lookup", "mtp", "none"):
             self._saved = SavedModel(draft, target.trust_remote_code)
             self._saved.require_language_model()
             ours, theirs = target.tokenizer(), self._saved.tokenizer()
@@ -30,9 +32,11 @@ class DraftChoice:
                 )
 
     def load(self, model: Any) -> Drafter | None:
-        if self._saved is None:
-            return PromptLookup(model.device) if self._looks_up else None
         device: torch.device = model.device
+        if self._layer is not None:
+            return self._layer.load(model, CacheSettings(MODEST_BYTES // 2, reuses=False))
+        if self._saved is None:
+            return PromptLookup(device) if self._looks_up else None
         draft = self._saved.load_folder(model.dtype, device)
         settings = CacheSettings(affordable_bytes(device) // _DRAFT_CACHE_SHARE)
         return DraftModel(draft, self._vocabulary, settings)

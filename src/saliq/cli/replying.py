@@ -26,7 +26,8 @@ Draft = Annotated[
     str,
     typer.Option(
         metavar="MODEL",
-        help="What guesses tokens ahead: lookup in the conversation, a small model, or none.",
+        help="What guesses tokens ahead: lookup in the conversation, mtp for the model's own "
+        "layer, a small model, or none.",
     ),
 ]
 KvCache = Annotated[

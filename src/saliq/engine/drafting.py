@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
 from saliq.core.errors import SettingsError
 from saliq.engine.cache.manager import CacheSettings, KVCache, PageTable
@@ -16,7 +17,7 @@ from saliq.engine.cache.prefix_tree import common_length
 from saliq.engine.runners.capabilities import rope_switch_length
 from saliq.engine.runners.fused import fast_path, obstacle_to_speed
 from saliq.engine.runners.fused.passes import Span
-from saliq.engine.sequence import Sequence
+from saliq.engine.sequence import Observer, Sequence
 from saliq.hf.config import context_length
 
 _MOST_SEQUENCES = {"cpu": 1, "cuda": 4}
@@ -31,6 +32,7 @@ class Drafter(Protocol):
     """It is asked only while at most `most_sequences` are running."""
 
     most_sequences: int
+    observer: Observer | None
 
     def is_promising(self, seq: Sequence) -> bool:
         """Whether it is likely to have a guess after one more token."""
@@ -43,6 +45,8 @@ class Drafter(Protocol):
 
 class PromptLookup:
     """Guesses that the last tokens go on as they did the time before (Saxena, 2023)."""
+
+    observer: Observer | None = None
 
     def __init__(self, device: torch.device) -> None:
         self.most_sequences = _MOST_SEQUENCES[device.type]
@@ -70,6 +74,21 @@ class PromptLookup:
         return guess
 
 
+def add_likeliest(
+    logits: Tensor,
+    drafts: Mapping[Sequence, list[int]],
+    confidence: dict[Sequence, float],
+    most: Mapping[Sequence, int],
+) -> None:
+    """`logits` are for the sequences in `confidence`. Those that guess no further leave that."""
+    chances, tokens = (one.tolist() for one in logits.softmax(-1).max(-1))
+    for seq, chance, token in zip(list(confidence), chances, tokens, strict=True):
+        drafts[seq].append(token)
+        confidence[seq] *= chance
+        if len(drafts[seq]) == most[seq] or not confidence[seq] >= _LEAST_CONFIDENCE:
+            del confidence[seq]
+
+
 @dataclass
 class _Shadow:
     """A sequence as the draft model has it. Its cache holds `tokens`, guesses included."""
@@ -80,6 +99,8 @@ class _Shadow:
 
 class DraftModel:
     """Guesses with a small model that has the same tokens, and a KV cache of its own."""
+
+    observer: Observer | None = None
 
     def __init__(self, model: Any, vocabulary: int, settings: CacheSettings) -> None:
         path = fast_path(model)
@@ -102,12 +123,7 @@ class DraftModel:
         while confidence:
             spans = [self._span(seq, seq.tokens + drafts[seq]) for seq in confidence]
             logits = self._path.run(self._kv_cache, spans)[:, : self._vocabulary]
-            chances, tokens = (one.tolist() for one in logits.softmax(-1).max(-1))
-            for seq, chance, token in zip(list(confidence), chances, tokens, strict=True):
-                drafts[seq].append(token)
-                confidence[seq] *= chance
-                if len(drafts[seq]) == most[seq] or not confidence[seq] >= _LEAST_CONFIDENCE:
-                    del confidence[seq]
+            add_likeliest(logits, drafts, confidence, most)
         return drafts
 
     def close(self, seq: Sequence) -> None:

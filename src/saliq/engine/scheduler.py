@@ -37,6 +37,9 @@ class Scheduler:
             self._admit(events)
         self._add_prompts(chunks, events)
         self._add_drafts(chunks, events)
+        if self._drafter is not None and self._runner.fused is not None:
+            is_asked = len(self.running) <= self._drafter.most_sequences
+            self._runner.fused.observer = self._drafter.observer if is_asked else None
         return list(chunks.values())
 
     def expects_drafts(self) -> bool:

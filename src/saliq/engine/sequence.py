@@ -1,6 +1,6 @@
 """A request on its way through the engine: its tokens, where they are cached, and its text."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -124,6 +124,10 @@ class Chunk(NamedTuple):
     seq: Sequence
     stop: int
     drafts: tuple[int, ...] = ()
+
+
+# Is given a sequence's last hidden states, from a column on.
+Observer = Callable[[Sequence, int, Tensor], None]
 
 
 def fail(seqs: Iterable[Sequence], error: Exception, events: list[Event]) -> None:

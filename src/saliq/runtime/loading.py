@@ -93,7 +93,8 @@ class SavedModel:
             location = (
                 locate(location.file, self.vila.llm) if location.file else locate(self.vila.llm)
             )
-        location = replace(location, with_drafts=False)  # Nothing here would run them.
+        # transformers would not run them.
+        self.location = location = replace(location, with_drafts=False)
         self.folder, self.file = location.folder, location.file
         self.config = read_config(self.folder, trust_remote_code)
         self.packed = open_located(location)

@@ -6,12 +6,11 @@ that differ a little from token to token are taken at their usual values. That c
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from saliq.checkpoint.draft_weights import draft_keys, within_block
+from saliq.checkpoint.draft_weights import Ends, draft_ends, draft_keys, within_block
 from saliq.checkpoint.weights import View, Weights
 from saliq.hf.skeleton import vocabulary_tables
 from saliq.source.model import Source
@@ -19,21 +18,6 @@ from saliq.source.rotation.weights import Gain, Rotated, TensorRotation
 
 # A channel that either last norm all but ignores would else drown the others in rounding.
 _MOST_STRETCH = 4.0
-
-
-class _Ends(NamedTuple):
-    """What a draft has around its blocks."""
-
-    joining: str  # reads an embedding, and after it the model's last hidden state
-    embedding_norm: str
-    hidden_norm: str
-    last_norm: str
-
-
-_NAMINGS = (
-    _Ends("eh_proj", "enorm", "hnorm", "shared_head.norm"),
-    _Ends("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"),
-)
 _EMBEDDINGS, _HEAD = "embed_tokens.weight", "shared_head.head.weight"
 
 
@@ -41,7 +25,7 @@ _EMBEDDINGS, _HEAD = "embed_tokens.weight", "shared_head.head.weight"
 class Draft:
     """By keys."""
 
-    ends: _Ends
+    ends: Ends
     inner: Mapping[str, TensorRotation]  # as their namesakes in the model's blocks are
     tables: Mapping[str, TensorRotation]  # its copies of the model's
     final_gain: Gain  # the model's, which its head takes up
@@ -85,17 +69,14 @@ def rotatable_drafts(source: Source) -> Iterator[Draft]:
     origin = source.origins.get(f"{name}.weight")
     if not (origin and (of_head := turns.get(origin.keys[0])) and of_head.gain):
         return
-    for key in sorted(keys):
-        for naming in _NAMINGS:
-            prefix = key.removesuffix(f"{naming.joining}.weight")
-            ends = _Ends(*(f"{prefix}{part}.weight" for part in naming))
-            if not keys >= set(ends) or source.checkpoint.tensors[key].shape != (width, 2 * width):
-                continue
-            copies = {prefix + _EMBEDDINGS: TensorRotation("layer"), prefix + _HEAD: of_head}
-            rest = {own for own in keys if own.startswith(prefix)} - {*ends, *copies}
-            if inner := _inner(source, rest, turns, width):
-                tables = {own: turn for own, turn in copies.items() if own in keys}
-                yield Draft(ends, inner, tables, of_head.gain)
+    for prefix, ends in draft_ends(keys):
+        if source.checkpoint.tensors[ends.joining].shape != (width, 2 * width):
+            continue
+        copies = {prefix + _EMBEDDINGS: TensorRotation("layer"), prefix + _HEAD: of_head}
+        rest = {own for own in keys if own.startswith(prefix)} - {*ends, *copies}
+        if inner := _inner(source, rest, turns, width):
+            tables = {own: turn for own, turn in copies.items() if own in keys}
+            yield Draft(ends, inner, tables, of_head.gain)
 
 
 class RotatedDraft(View):

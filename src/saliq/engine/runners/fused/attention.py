@@ -35,6 +35,7 @@ class Pass:
     unobserved: Callable[[], AbstractContextManager[None]] = nullcontext
     seen: dict[Any, AttentionSpec] = field(default_factory=dict)
     keys: dict[Any, Tensor] = field(default_factory=dict)
+    hidden: Tensor | None = None  # the last hidden states of all rows, if the model shows them
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -43,6 +44,10 @@ class Pass:
             yield
         finally:
             _current.reset(token)
+
+
+def current_pass() -> Pass:
+    return _current.get()
 
 
 def attend(qkv: Tensor, rotation: Rotation | None, heads: AttentionSpec) -> Tensor:

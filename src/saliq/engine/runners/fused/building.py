@@ -29,7 +29,12 @@ from saliq.engine.runners.capabilities import logits_agree
 from saliq.engine.runners.eager_sequence import EagerSequence
 from saliq.engine.runners.fused import attention
 from saliq.engine.runners.fused.checks import UnsuitedError, is_close
-from saliq.engine.runners.fused.fused_model import FusedForward, Recorder, shallow_copy
+from saliq.engine.runners.fused.fused_model import (
+    FusedForward,
+    Recorder,
+    shallow_copy,
+    show_hidden_states,
+)
 from saliq.engine.runners.fused.fusing import Fuser
 from saliq.engine.runners.fused.latent import has_latents, keep_latents
 from saliq.engine.runners.fused.mixtures import fuse_mixtures
@@ -174,6 +179,7 @@ def build(model: Any, ops: FusedOps) -> FastPath:
         keep_latents(fused_model, trial.layout)
         forward = FusedForward(fused_model, ops, trial.layout, caps_scores, trial.after_prompt)
         path = FastPath(forward, _fuse(model, forward, trial))
+        show_hidden_states(fused_model)
         if trial.is_routed:
             # A graph would keep the routes that the trial imposes.
             trial.check(FastPath(forward, path.fused, is_eager=True), fused_model)

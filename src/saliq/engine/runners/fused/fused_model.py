@@ -13,7 +13,7 @@ from transformers import PretrainedConfig
 
 from saliq.core.torch_compat import tree_leaves, tree_map_only
 from saliq.engine.cache.layout import KVLayout
-from saliq.engine.runners.fused.attention import Pass
+from saliq.engine.runners.fused.attention import Pass, current_pass
 from saliq.engine.runners.fused.graphs import StateBuffers
 from saliq.engine.runners.fused.passes import Inputs
 from saliq.hf.internals import have_hooks, set_attention
@@ -38,8 +38,11 @@ class FusedForward:
     caps_scores: bool
     sample: tuple[str, Any]
 
-    def __call__(self, inputs: Inputs, buffers: StateBuffers | None) -> Tensor:
-        return self.within(self.begun(inputs), inputs, buffers)
+    def __call__(
+        self, inputs: Inputs, buffers: StateBuffers | None
+    ) -> tuple[Tensor, Tensor | None]:
+        logits = self.within(current := self.begun(inputs), inputs, buffers)
+        return logits, current.hidden
 
     @cached_property
     def _modules(self) -> list[Any]:
@@ -67,6 +70,18 @@ class FusedForward:
                 **cache,
             )
         return outputs.logits.flatten(0, 1)
+
+
+def show_hidden_states(fused_model: Any) -> None:
+    base = fused_model.base_model
+    forward = base.forward
+
+    def showing(*args: Any, **kwargs: Any) -> Any:
+        outputs = forward(*args, **kwargs)
+        current_pass().hidden = getattr(outputs, "last_hidden_state", None)
+        return outputs
+
+    vars(base)["forward"] = showing
 
 
 def shallow_copy(model: nn.Module, attention: str | None = None) -> nn.Module:

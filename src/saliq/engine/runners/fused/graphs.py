@@ -1,13 +1,12 @@
 """Running a pass: as a CUDA graph or a CPU graph, one for each shape."""
 
 import copy
-import functools
 import logging
 import threading
 import warnings
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -86,8 +85,10 @@ class Pending(NamedTuple):
 
 
 class Forward(Protocol):
-    def __call__(self, inputs: Inputs, buffers: StateBuffers | None) -> Tensor:
-        """Logits `[rows or picks, vocabulary]`."""
+    def __call__(
+        self, inputs: Inputs, buffers: StateBuffers | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Logits `[rows or picks, vocabulary]`, and any last hidden states of all rows."""
 
     def state_buffers(self, rows: int) -> StateBuffers | None: ...
 
@@ -102,7 +103,9 @@ class _Slot:
         with torch.inference_mode(False):  # They may be written to in either mode.
             self.inputs = Inputs.within(numbers, shape)
             self.buffers = forward.state_buffers(shape.rows)
-        self.forward = functools.partial(forward, self.inputs, self.buffers)
+        self._forward = forward
+        self.hidden: Tensor | None = None  # of the last run
+        self._recorded_hidden: Tensor | None = None
         self.captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
         is_short_step = not shape.picks and shape.rows <= _CPU_GRAPH_ROWS
         self.has_cpu_graph = numbers.is_cpu and is_short_step and self.buffers is None
@@ -110,12 +113,17 @@ class _Slot:
         self._cpu_graph: CpuGraph | None = None
         self._settings: tuple[int, bool] | None = None
 
+    def forward(self) -> Tensor:
+        logits, self.hidden = self._forward(self.inputs, self.buffers)
+        return logits
+
     def run(self, states: States) -> Tensor:
         if (
             self.has_cpu_graph
             and not self._is_hooked()
             and (logits := self._replay_on_cpu()) is not None
         ):
+            self.hidden = self._recorded_hidden
             return logits
         if self.buffers is not None:
             self.buffers.load(states)
@@ -134,7 +142,7 @@ class _Slot:
                 cpu_graph = CpuGraph(self.forward)
                 if cpu_graph.is_faithful():
                     logger.debug("Recorded a CPU graph.")
-                    self._cpu_graph = cpu_graph
+                    self._cpu_graph, self._recorded_hidden = cpu_graph, self.hidden
                     return cpu_graph.result
         else:
             with suppress(DivergedError):
@@ -169,8 +177,12 @@ class GraphRunner:
         pending: Pending | None,
         may_capture: bool = True,
         is_expected: bool = False,
+        on_hidden: Callable[[Tensor], None] | None = None,
     ) -> Tensor:
-        """The first `count` logits, in float32. A shape that `is_expected` is captured at once."""
+        """The first `count` logits, in float32. A shape that `is_expected` is captured at once.
+
+        `on_hidden` gets a copy of the last hidden states, `[rows, width]`.
+        """
         with self._lock, torch.no_grad(), self._in_order():
             self._upload(numbers)
             if shape not in self._slots:
@@ -194,6 +206,8 @@ class GraphRunner:
             logits = slot.run(states)[:count].to(torch.float32, copy=True)
             if slot.buffers is not None:
                 slot.buffers.store(states)
+            if on_hidden is not None and slot.hidden is not None:
+                on_hidden(slot.hidden.flatten(0, -2).clone())
             return logits
 
     def _upload(self, numbers: "array[int]") -> None:

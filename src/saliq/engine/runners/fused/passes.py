@@ -67,12 +67,17 @@ class Inputs(NamedTuple):
         return cls(rows, tokens, positions, picks)
 
 
+def row_order(spans: Sequence[Span], most_alone: int = MOST_ALONE) -> list[int]:
+    """Spans that attend alone come first among the rows."""
+    return sorted(range(len(spans)), key=lambda at: len(spans[at].tokens) > most_alone)
+
+
 def flattened(spans: Sequence[Span], shape: Shape, most_alone: int = MOST_ALONE) -> "array[int]":
-    """Spans that attend alone come first among the rows, but logits come in the order given."""
+    """Logits come in the order given."""
     starts, columns, alone, tokens, positions = (list[int]() for _ in range(5))
     pages = array("q")
     tiles, stops = [], [0] * len(spans)
-    for index in sorted(range(len(spans)), key=lambda at: len(spans[at].tokens) > most_alone):
+    for index in row_order(spans, most_alone):
         table, column, own_tokens, _, own_positions = spans[index]
         count, position = len(own_tokens), column + table.origin.shift
         if count > most_alone:

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from saliq.engine.cache.transfer import Prefilled, can_copy, copy_in
 from saliq.engine.runners.capabilities import logits_agree, passes
 from saliq.engine.runners.fused.fused_model import FusedForward
 from saliq.engine.runners.fused.graphs import GraphRunner, Pending
-from saliq.engine.runners.fused.passes import MOST_ALONE, Shape, Span, flattened
+from saliq.engine.runners.fused.passes import MOST_ALONE, Shape, Span, flattened, row_order
 
 logger = logging.getLogger(__name__)
 
@@ -47,10 +47,12 @@ class FastPath:
         spans: Sequence[Span],
         pending: Pending | None = None,
         is_trial: bool = False,
+        on_hidden: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
         """The logits that the spans ask for. A hybrid takes one token of each, and no pass twice.
 
-        A trial uses the kernels that only longer spans would.
+        A trial uses the kernels that only longer spans would. `on_hidden` gets each span's index
+        and last hidden states, if the model shows them.
         """
         most_alone = 1 if is_trial else MOST_ALONE
         shape = Shape.of(spans, kv_cache.is_fp8, most_alone)
@@ -58,6 +60,13 @@ class FastPath:
         columns = (span.column for span in spans if len(span.tokens) <= most_alone)
         is_long = max(columns, default=0) >= _SHORT_CONTEXT
         shape = self._padded(shape, is_long)
+
+        def by_span(hidden: Tensor) -> None:
+            assert on_hidden is not None
+            for index in row_order(spans, most_alone):
+                on_hidden(index, hidden[: (count := len(spans[index].tokens))])
+                hidden = hidden[count:]
+
         return self._runner.run(
             flattened(spans, shape, most_alone),
             shape,
@@ -65,6 +74,7 @@ class FastPath:
             [span.table.states for span in spans],
             pending,
             may_capture=shape.rows <= _MOST_GRAPH_ROWS,
+            on_hidden=by_span if on_hidden else None,
         )
 
     def warm_up(self, sequences: int, most_rows: int, is_fp8: bool) -> None:

@@ -11,7 +11,7 @@ from saliq.engine.request import Event
 from saliq.engine.runners.fused.graphs import Pending
 from saliq.engine.runners.fused.passes import Span
 from saliq.engine.runners.fused.path import FastPath, cache_in, last_positions
-from saliq.engine.sequence import Chunk, Sequence, failing
+from saliq.engine.sequence import Chunk, Observer, Sequence, failing
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 class FusedRunner:
     def __init__(self, path: FastPath, settings: CacheSettings, most_new: int) -> None:
         self.kv_cache = KVCache(path.layout, settings, most_new)
+        self.observer: Observer | None = None
         self._path = path
 
     def open(self, seq: Sequence, spare_pages: int) -> bool:
@@ -98,7 +99,13 @@ class FusedRunner:
         spans = list(map(_span, chunks))
         count = sum(chunk.seq.pending is not None for chunk in chunks)
         on_device = Pending(pending, count) if pending is not None and count else None
-        rows = iter(self._path.run(self.kv_cache, spans, on_device).unbind())
+
+        def observe(index: int, hidden: Tensor) -> None:
+            assert self.observer is not None
+            self.observer(chunks[index].seq, spans[index].column, hidden)
+
+        on_hidden = observe if self.observer else None
+        rows = iter(self._path.run(self.kv_cache, spans, on_device, on_hidden=on_hidden).unbind())
         logits = {}
         for (seq, stop, _), span in zip(chunks, spans, strict=True):
             seq.num_computed = stop
