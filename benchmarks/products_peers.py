@@ -37,7 +37,7 @@ from saliq.kernels import dequant_matmul
 from saliq.kernels.choice import choose_expand
 from saliq.kernels.cuda import products as cuda_products
 from saliq.kernels.cuda import tuning
-from saliq.kernels.cuda.tilings import Chip
+from saliq.kernels.cuda.tilings import Chip, Mma
 from saliq.kernels.spec import MatmulSpec
 
 PACKAGES = ("torch", "triton", "vllm", "humming-kernels")
@@ -45,14 +45,11 @@ LARGEST_ERROR = 0.01
 A100_SHARED_BYTES = 166912
 
 
-def as_on_ampere(tiling):
-    """It takes the source's branches for Ampere, which do without Hopper's copy engine."""
+class AmpereMma(Mma):
+    """Takes the source's branches for Ampere, which do without Hopper's copy engine."""
 
-    class OnAmpere(type(tiling)):
-        def macros(self, spec):
-            return super().macros(spec) | {"__CUDA_ARCH__": 800}
-
-    return OnAmpere(*tiling)
+    def macros(self, spec):
+        return super().macros(spec) | {"__CUDA_ARCH__": 800}
 
 
 class AmpereChip(Chip):
@@ -74,10 +71,10 @@ def build_mma(spec):
     return cuda_products.product(spec, tuning._mma(spec, chip))
 
 
-def build_ampere(choose, spec):
+def build_ampere_mma(spec):
     chip = AmpereChip((8, 0), cuda_products.chip_of(spec.device).processors, A100_SHARED_BYTES)
     with mock.patch.object(cuda_products, "chip_of", return_value=chip):
-        return cuda_products.product(spec, as_on_ampere(choose(spec, chip)))
+        return cuda_products.product(spec, AmpereMma(*tuning._mma(spec, chip)))
 
 
 def build_dequant(spec):
@@ -141,8 +138,7 @@ def humming_product(weight, dtype):
 KERNELS = {
     "saliq": saliq_product,
     "saliq-mma": partial(forced_product, build_mma),
-    "saliq-mma-ampere": partial(forced_product, partial(build_ampere, tuning._mma)),
-    "saliq-tiled-ampere": partial(forced_product, partial(build_ampere, tuning._tiled)),
+    "saliq-mma-ampere": partial(forced_product, build_ampere_mma),
     "saliq-dequant": partial(forced_product, build_dequant),
     "cublas": dense_product,
     "marlin": marlin_product,

@@ -1,6 +1,6 @@
-// What the kernels share. No toolkit header is included, since users have none.
+// What both kernels share. No toolkit header is included, since users have none.
 //
-// All compute the transposed product: weights are the tensor cores' first operand, which comes
+// Both compute the transposed product: weights are the tensor cores' first operand, which comes
 // from registers, and the rows of `x` are the second, whose height can be as small as eight.
 //
 // Defined by the compiler's caller: BFLOAT (activations), BFLOAT_STEPS, SPAN, GROUPED and ROWS.
@@ -108,47 +108,6 @@ INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
     u32 pair;
     asm("fma.rn." TYPE "x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
     return pair;
-}
-
-// Loads and products of a warp -------------------------------------------------------------------
-
-// Sixteen bytes of padding put eight rows in different banks.
-constexpr int ROW_BYTES = 2 * CHUNK + 16;
-
-// Copies 16 bytes, or writes zeros.
-INLINE void copy(u8 *target, const void *source, bool exists = true) {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(shared_address(target)), "l"(source), "r"(exists ? 16 : 0) : "memory");
-#else
-    *(uint4 *)target = exists ? __ldg((const uint4 *)source) : make_uint4(0, 0, 0, 0);
-#endif
-}
-
-INLINE void close_stage() {
-#if __CUDA_ARCH__ >= 800
-    asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-INLINE void accumulate(float4 &sums, const u32 (&w)[4], const u32 *x) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-        : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]));
-#else
-    UNROLLED for (int i = 0; i < 2; i++)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
-            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
-            : "r"(w[2 * i]), "r"(w[2 * i + 1]), "r"(x[i]));
-#endif
-}
-
-INLINE void load_matrices(const u8 *place, u32 (&x)[4]) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(place)) : "memory");
 }
 
 // Records ----------------------------------------------------------------------------------------

@@ -5,7 +5,25 @@
 // From Hopper on the copy engine fetches the records, and each stage has a barrier for them.
 
 constexpr int CODES_BYTES = STRIPS * RECORD_BYTES;
+// Sixteen bytes of padding put eight rows in different banks.
+constexpr int ROW_BYTES = 2 * CHUNK + 16;
 constexpr int STAGE_BYTES = CODES_BYTES + ROWS * ROW_BYTES;
+
+// Copies 16 bytes, or writes zeros.
+INLINE void copy(u8 *target, const void *source, bool exists = true) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(target)), "l"(source), "r"(exists ? 16 : 0) : "memory");
+#else
+    *(uint4 *)target = exists ? __ldg((const uint4 *)source) : make_uint4(0, 0, 0, 0);
+#endif
+}
+
+INLINE void close_stage() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
 
 INLINE void await_oldest_stage(u32 barrier, u32 parity) {
 #if __CUDA_ARCH__ >= 900
@@ -43,7 +61,23 @@ INLINE void fetch_inputs(u8 *stage, const Arguments &a, const Rows &own, int chu
 INLINE void load_inputs(const u8 *stage, int fragment, int word, int lane, u32 (&x)[4]) {
     const int row = min(8 * fragment + lane % 8, ROWS - 1);
     const u8 *place = stage + CODES_BYTES + row * ROW_BYTES + word * 32 + lane / 8 * 16;
-    load_matrices(place, x);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(place)) : "memory");
+}
+
+INLINE void accumulate(float4 &sums, const u32 (&w)[4], const u32 *x) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+        : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]));
+#else
+    UNROLLED for (int i = 0; i < 2; i++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+            "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)
+            : "r"(w[2 * i]), "r"(w[2 * i + 1]), "r"(x[i]));
+#endif
 }
 
 // Steps multiply each span's sums and not its weights, which is both cheaper and exact.

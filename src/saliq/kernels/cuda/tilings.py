@@ -81,36 +81,6 @@ class Mma(NamedTuple):
         return Launch(blocks, 32 * self.warps, self.warps * self.stages * (stage + _MBARRIER_BYTES))
 
 
-class Tiled(NamedTuple):
-    """See `tiled.cu`."""
-
-    rows: int
-    panels: int
-    stages: int = 0  # none until `filled`
-
-    @property
-    def name(self) -> str:
-        return "tiled"
-
-    @property
-    def least_registers(self) -> int:
-        return 0
-
-    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
-        return _common_macros(spec, self.rows) | {"PANELS": self.panels, "STAGES": self.stages}
-
-    def _stage_bytes(self, spec: MatmulSpec) -> int:
-        return self.panels * PANEL // STRIP * _record_bytes(spec) + self.rows * _PADDED_ROW_BYTES
-
-    def filled(self, spec: MatmulSpec, chip: Chip) -> "Tiled":
-        """With as many stages as fit and are of use. The kernel needs two."""
-        return self._replace(stages=max(2, min(chip.shared_bytes // self._stage_bytes(spec), 5)))
-
-    def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
-        blocks = spec.row_tiles(self.rows) * -(-spec.panels // self.panels)
-        return Launch(blocks, 256, self.stages * self._stage_bytes(spec))
-
-
 class Wgmma(NamedTuple):
     """See `wgmma.cu`."""
 
@@ -191,4 +161,4 @@ class Wgmma(NamedTuple):
         return Launch(blocks, threads, shared_bytes, self.split, inbox)
 
 
-Tiling = Mma | Tiled | Wgmma
+Tiling = Mma | Wgmma

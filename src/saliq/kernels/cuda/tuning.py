@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import torch
 
-from saliq.kernels.cuda.tilings import Chip, Mma, Tiled, Tiling, Wgmma
+from saliq.kernels.cuda.tilings import Chip, Mma, Tiling, Wgmma
 from saliq.kernels.spec import MatmulSpec
 
 # Without wgmma, expanding the weight for cuBLAS wins past these rows.
@@ -95,18 +95,6 @@ def _wgmma(spec: MatmulSpec, chip: Chip) -> Wgmma:
         if split == 1 or 2 * split <= spec.chunks
     )
     return min(tilings, key=lambda t: _microseconds(t, spec, chip)).filled(spec, chip)
-
-
-def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
-    """An estimate for the busiest multiprocessor."""
-    blocks = _busy_row_tiles(spec, tiling.rows) * -(-spec.panels // tiling.panels)
-    chunk = 0.1 + 0.001 * tiling.rows + tiling.panels * (0.03 + 0.0035 * tiling.rows)
-    return -(-blocks // chip.processors) * (chunk * spec.chunks + 3)
-
-
-def _tiled(spec: MatmulSpec, chip: Chip) -> Tiled:
-    tilings = [Tiled(rows, panels) for rows in (32, 48, 64) for panels in (1, 2, 4)]
-    return min(tilings, key=lambda t: _tiled_microseconds(t, spec, chip)).filled(spec, chip)
 
 
 def best(spec: MatmulSpec, chip: Chip) -> Tiling | None:
