@@ -1,0 +1,17 @@
+"""What needs no GPU: the Triton code that unpacks codes compiles for one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+def test_each_way_of_splitting_codes_compiles(tmp_path):
+    pytest.importorskip("triton")
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("build_triton.py"), "2", "3", "5", "6"]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert done.stdout.splitlines() == [f"{bits} ELF ELF" for bits in (2, 3, 5, 6)], done.stderr
