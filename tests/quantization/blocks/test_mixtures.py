@@ -126,6 +126,24 @@ def test_routers_make_up_for_the_drift_before_them(tmp_path, out, monkeypatch, f
     assert corrected < 0.99 * miss(tmp_path / "uncorrected")
 
 
+@pytest.mark.parametrize("share", [0.0, 1e-9])
+def test_experts_that_hardly_count_keep_their_size(tmp_path, out, share):
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model("glm4_moe", routed_scaling_factor=share, head_dim=16, **sizes)
+    quantize(source := save_tiny(tmp_path / "source", model=model), out, format="awq")
+    expert = "model.layers.1.mlp.experts.0.down_proj"
+    before, after = tensors_in(source)[f"{expert}.weight"], dequantized(tensors_in(out), expert)
+    assert 0.5 < after.norm() / before.norm() < 2
+
+
+def test_experts_make_up_for_the_drift_of_the_stream(tmp_path, out, monkeypatch):
+    source = save_tiny(tmp_path / "source", model=mixture("qwen3_moe"))
+    options = {"calib": None, "samples": 32, "bits": 3}
+    made_up = quantize(source, out, **options)["held_out"]["kl"]
+    monkeypatch.setattr(experts, "_LEAST_SQUARED_SHARES", 1e30)
+    assert made_up < quantize(source, tmp_path / "without", **options)["held_out"]["kl"]
+
+
 def test_router_that_is_a_linear_stays_float(tmp_path, out):
     source = save_tiny(tmp_path / "source", "phimoe", num_local_experts=8)
     assert "routes" in quantize(source, out)["float_layers"]["model.layers.0.mlp.router"]

@@ -33,6 +33,8 @@ from saliq.solver.statistics import Accumulator, Statistics
 _SHARED_SAMPLE = 512
 # The sample counts for one token for every so many of the experts' inputs.
 _INPUTS_PER_SHARED_TOKEN = 16
+# Experts that hardly count could make up for a drift only with enormous weights.
+_LEAST_SQUARED_SHARES = 1e-3
 
 # Turns an expert's inputs, the original model's or not, into those of the stack being solved.
 _Arrival = Callable[[int, Tensor, bool], Tensor]
@@ -137,7 +139,7 @@ def _samples(routed: RoutedInputs, routing: Routing) -> Iterator[_Sample]:
     shared_weights = torch.full((size,), prior / size, device=shared.device)
     shares = routed.shares.float()
     # The least changes to a token's experts whose weighted sum is its drift.
-    duties = shares / shares.square().sum(-1, keepdim=True).clamp_(min=1e-30)
+    duties = shares / shares.square().sum(-1, keepdim=True).clamp_(min=_LEAST_SQUARED_SHARES)
     by_expert = (t.flatten()[routing.order].split(routing.counts) for t in (shares**2, duties))
     for rows, own, duty in zip(routing.tokens.split(routing.counts), *by_expert, strict=True):
         # Scaled to sum to the effective sample size.
