@@ -95,7 +95,7 @@ def test_a_kernel_that_fails_is_named_and_the_rest_are_still_tried(
     monkeypatch.setattr(choice, "built", lambda _: [faulty, choice.PORTABLE])
     result = bench("--kernels", "--device", "cpu")
     assert result.exit_code == 1
-    assert result.stdout.count(f"FAILED: {fault}") == result.stdout.count("fallback") == 8
+    assert result.stdout.count(f"FAILED: {fault}") == result.stdout.count("fallback") == 12
 
 
 def test_it_takes_a_model_or_the_kernels(tmp_path):

@@ -23,7 +23,7 @@ def written(tmp_path, model):
 
 def test_qwen(tmp_path):
     dense, summary, fields, tensors = written(tmp_path, tiny_model("qwen2", dtype=torch.bfloat16))
-    assert "Q4_1 rounds each group's minimum" in summary["losses"][0]
+    assert "GGUF rounds each group's minimum" in summary["losses"][0]
     assert summary["size"]["packed_bits_per_weight"] == 5
     assert len(tensors) == len(dense.state_dict())
     attention = dense.model.layers[1].self_attn

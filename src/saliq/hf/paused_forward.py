@@ -139,11 +139,11 @@ def stopping_at_linears(block: Block, names: Iterable[str]) -> AbstractContextMa
 
 
 def stopping_at_routers(
-    block: Block, parameters: Mapping[str, str], otherwise: Callable[[str], Tensor]
+    block: Block, parameters: Mapping[str, str], otherwise: Mapping[str, Tensor]
 ) -> AbstractContextManager[None]:
     """Each of these modules runs its own code, with the answer in the place of its parameter.
 
-    Outside a paused forward, `otherwise` gives that, by the module's name.
+    Outside a paused forward it has what `otherwise` then holds for it, if anything.
     """
 
     def stand_in(name: str) -> tuple[nn.Module, Callable[..., Any]]:
@@ -151,8 +151,8 @@ def stopping_at_routers(
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             inputs = first_tensor((args, kwargs))
-            weight = _visit_linear(name, inputs) if current_role() else otherwise(name)
-            with lent(block.module, {parameters[name]: weight}):
+            weight = _visit_linear(name, inputs) if current_role() else otherwise.get(name)
+            with lent(block.module, {} if weight is None else {parameters[name]: weight}):
                 return own(*args, **kwargs)
 
         return module, forward

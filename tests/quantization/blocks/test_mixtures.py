@@ -117,6 +117,8 @@ def test_routers_make_up_for_the_drift_before_them(tmp_path, out, monkeypatch, f
     def miss(folder):
         report = quantize(source, folder, calib=None, samples=32, bits=2)
         assert held_out_kl(source, folder) == pytest.approx(report["held_out"]["kl"], rel=0.05)
+        scaled = [own["scaled_through"] for own in report["layers"] if "gate_up" in own["name"]]
+        assert len(scaled) == 2 and all(scaled)
         saliq.convert(folder, dense := folder.with_suffix(".dense"), "dense", dtype="float32")
         return (router_logits(type(model).from_pretrained(dense)) - router_logits(model)).norm()
 

@@ -157,7 +157,7 @@ class BlockForward:
         self.floats = {name: as_float32(t) for name, t in tensors.items() if name not in parameters}
         corrects = run.plan.effort.input_feedback and not is_encoder_decoder(run.source.config)
         self.routers = routers_of(groups, self.experts) if corrects else {}
-        self._router_weights = {n: self.floats[r.parameter] for n, r in self.routers.items()}
+        self._router_weights: dict[str, Tensor] = {}  # of those that are admitted
 
         self._in_block = waiting_in_block(batches, run)
         self._original: dict[str, Callable[..., Tensor]] = {}
@@ -198,7 +198,7 @@ class BlockForward:
         with (
             lent(block.module, self.floats),
             stopping_at_linears(block, self.consumers),
-            stopping_at_routers(block, routers, self._router_weights.__getitem__),
+            stopping_at_routers(block, routers, self._router_weights),
             cache,
         ):
             yield
@@ -222,7 +222,8 @@ class BlockForward:
         """Have `finish` repeat, bit for bit, what solving these did to the streams."""
         self._in_block = []
         self.admit(layers)
-        self.admit_routers({**self._router_weights, **routers})
+        originals = {name: self.floats[own.parameter] for name, own in self.routers.items()}
+        self.admit_routers({**originals, **routers})
 
     def admit_routers(self, weights: Mapping[str, Tensor]) -> None:
         """Let batches go through these. Code outside the streams gets the same weights."""
