@@ -1,7 +1,5 @@
 """llama.cpp's block types, against the gguf library's own reading of the bytes."""
 
-from dataclasses import replace
-
 import gguf
 import pytest
 import torch
@@ -30,10 +28,7 @@ def in_the_library(rows, scheme):
 
 def error_in(scheme):
     weight, inputs, statistics = problem()
-    equally_refined = replace(STANDARD, sweeps=STANDARD.sweeps + scheme.spared_sweeps)
-    miss = (
-        weight - solve(weight, statistics, scheme, equally_refined, None).quantized.dequantize().T
-    )
+    miss = weight - solve(weight, statistics, scheme, STANDARD, None).quantized.dequantize().T
     return float((inputs @ miss).square().sum())
 
 

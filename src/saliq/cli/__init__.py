@@ -1,7 +1,5 @@
 """The `saliq` program. Commands import PyTorch only when they run, so that help is instant."""
 
-import atexit
-import gc
 import io
 import logging
 import os
@@ -74,7 +72,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     _set_library_defaults()
-    atexit.register(gc.freeze)  # Collecting all that was imported would take a second.
     try:
         app(prog_name="saliq")
     except SaliqError as error:

@@ -80,8 +80,6 @@ class Scheme(ABC):
     has_fused_loops: ClassVar[bool] = False
     # Whether a group's step may change by itself, once the grid is `settled`.
     refits_steps: ClassVar[bool] = True
-    # So many of an effort's sweeps over the codes are left out, as they gain too little.
-    spared_sweeps: ClassVar[int] = 0
     # Not so where every weight has the same relative error, whatever is beside it.
     gains_from_scales: ClassVar[bool] = True
     # Whether only powers of two can be folded into the steps.

@@ -34,12 +34,11 @@ class GgmlScheme(IntegerScheme):
     block: int  # weights
     block_bytes: int
     top: int = 1  # the largest multiple of a unit
-    # What the solver leaves, over that of equally refined 4 bits with a zero point for each 32.
+    # What the solver leaves, over what it does at 4 bits with a zero point for each 32 weights.
     error: float = field(default=0.0, compare=False)
 
     step_dtype = torch.float32
     refits_steps = False
-    spared_sweeps = 2
 
     @property
     def is_plain(self) -> bool:

@@ -134,6 +134,6 @@ def round_with_feedback(
     natural = order.argsort()
     errors, codes = stacks.take_rows(errors, natural), stacks.take_rows(codes, natural)
 
-    for _ in range(sweeps - scheme.spared_sweeps):
+    for _ in range(sweeps):
         _refine(hessian.moments, errors, codes, grid, scheme)
     return scheme.as_weight(codes, grid)

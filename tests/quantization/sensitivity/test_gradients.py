@@ -16,7 +16,7 @@ from saliq.quantization.inspection import inspect
 from saliq.quantization.memory.chunking import Chunking
 from saliq.quantization.memory.footprint import Footprint
 from saliq.quantization.memory.gradient_footprint import GradientFootprint
-from saliq.quantization.sensitivity import fisher_pass, gradients, meter, output_moments, shelf
+from saliq.quantization.sensitivity import fisher_pass, gradients, output_moments, shelf
 from saliq.recipe.efforts import BEST, EFFORTS
 from saliq.recipe.settings import Recipe
 
@@ -66,23 +66,6 @@ def test_the_fisher_passs_gradients_are_the_whole_models(source, out, monkeypatc
     assert len(expected) == 7
     for name, gradient in expected.items():
         assert (tapped[name] - gradient).norm() < 0.02 * gradient.norm()
-
-
-def test_inputs_in_stretches_lose_only_the_feedback_between_them(source, tmp_path, monkeypatch):
-    found = []
-
-    def stop(_source, _plan, _recipe, sensitivity, _finished):
-        found.append(sensitivity)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("saliq.quantization.plan.widths.with_widths", stop)
-    for stretch in (meter.STRETCH, 48):
-        monkeypatch.setattr(meter, "STRETCH", stretch)
-        with pytest.raises(KeyboardInterrupt):
-            quantize(source, tmp_path / str(stretch), target_bits=4, group_size=16)
-    whole, cut = found
-    assert len(whole) == 21 and sum(cut.values()) > sum(whole.values())
-    assert all(0.8 < cut[name] / own < 2 for name, own in whole.items())
 
 
 def test_a_random_change_has_the_curvature_of_the_kl():

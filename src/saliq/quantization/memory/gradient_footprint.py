@@ -13,7 +13,6 @@ from saliq.quantization.blocks.batching import (
 from saliq.quantization.memory.block_shapes import BlockShape, GroupShape, expert_weights
 from saliq.quantization.memory.chunking import TRYING_COPIES, Chunking
 from saliq.quantization.plan.layers import Plan
-from saliq.quantization.sensitivity.meter import STRETCH
 from saliq.solver.output_feedback import band_width
 
 USUAL_EXPERTS_PER_TOKEN = 8
@@ -88,8 +87,7 @@ class GradientFootprint:
 
     def _going_back(self, block: BlockShape, chunking: Chunking) -> int:
         bands, batch = self._model_bands(block.groups), self._batch(chunking)
-        measured = block.groups if self._measures_sensitivity else ()
-        squares = [4 * group.inputs * min(group.inputs, STRETCH) for group in measured]
+        squares = [4 * group.inputs**2 for group in block.groups if self._measures_sensitivity]
         held = block.stored_bytes + sum(squares) + max(squares, default=0)
         if chunking.overlaps_io:  # The next block and batch, and the last block's findings.
             held += block.stored_bytes + 2 * batch * self._hidden + self.stored_bands_bytes(block)

@@ -32,7 +32,7 @@ from saliq.source.tracing import Structure, trace_structure
 
 GROUP_SIZE_UNIT = 16
 MEASURED_WIDTH = 4
-_ROWS_FOR_TYPES, _ROWS_FOR_WIDTHS = 32, 48
+_SENSITIVITY_ROWS = 48
 OUTSIDE = "it is outside the blocks"
 FOR_VLLM = "vLLM cannot load it packed"
 _OVERSIZED = "its weights are past float16's range"
@@ -90,8 +90,7 @@ class Plan:
     @property
     def fisher_rows(self) -> int:
         """Of the Fisher pass. Zero, if the run has no such pass."""
-        least = _ROWS_FOR_TYPES if self.mix else _ROWS_FOR_WIDTHS
-        return max(self.effort.fisher_rows, least if self.measures_sensitivity else 0)
+        return max(self.effort.fisher_rows, _SENSITIVITY_ROWS if self.measures_sensitivity else 0)
 
     def in_one_pass(self) -> "Plan":
         """Without any Fisher pass that it can do without."""

@@ -4,13 +4,10 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.linalg import vector_norm
-from torch.nn.functional import pad
 
 from saliq.core.scale_groups import ScaleGroup
 from saliq.quantization.blocks.forward import BlockForward
 from saliq.recipe.efforts import Effort
-from saliq.schemes import PER_CHANNEL
 from saliq.schemes.base import Scheme
 from saliq.solver import grid, stacks
 from saliq.solver.scales import ScaleRules, spread
@@ -19,42 +16,8 @@ from saliq.solver.statistics import Accumulator, Statistics
 
 _SAMPLED_OUTPUTS = 64
 _SAMPLED_EXPERTS = 4
-# Inputs are related to each other only within stretches of at most so many.
-STRETCH = 2048
 # Roughly what the solver leaves of plain rounding's error in a feed-forward layer.
 _LEFT_BY_SOLVING = 0.5
-
-
-class _WeightedInputs:
-    """A group's, as a stack of equal stretches. The last is filled up with dead inputs."""
-
-    def __init__(self, forward: BlockForward, weight: Tensor, scheme: Scheme) -> None:
-        inputs, self._forward = len(weight), forward
-        unit = 1 if scheme.group_size == PER_CHANNEL else scheme.group_size
-        count = -(-inputs // max(STRETCH, unit))
-        self._width = -(-inputs // (count * unit)) * unit
-        self._sums = [
-            Accumulator(stretch, forward.dtype, panels=1 if weight.is_cuda else 3)
-            for stretch in self.stacked(weight[:, :1])
-        ]
-
-    def stacked(self, weight: Tensor) -> Tensor:
-        return pad(weight, (0, 0, 0, -len(weight) % self._width)).unflatten(0, (-1, self._width))
-
-    def add(self, inputs: Tensor, weights: Tensor) -> None:
-        """`weights` `[tokens, 1]` are for the inputs, and so count squared."""
-        tokens, width = inputs.shape
-        weighted = inputs.new_empty(
-            tokens, len(self._sums) * self._width, dtype=self._forward.dtype
-        )
-        torch.mul(inputs.detach(), weights, out=weighted[:, :width])
-        weighted[:, width:] = 0
-        for sums, stretch in zip(self._sums, weighted.split(self._width, 1), strict=True):
-            sums.add(stretch, None, None)
-
-    def finish(self) -> Statistics:
-        sums, self._sums = self._sums, []
-        return Statistics.stacked([own.finish(self._forward.run.world) for own in sums])
 
 
 class SensitivityMeter:
@@ -71,9 +34,9 @@ class SensitivityMeter:
             if not group.is_routed
             and (linears := [name for name in group.consumers if name not in forward.experts])
         }
-        self._inputs: dict[str, _WeightedInputs] = {}
+        self._inputs: dict[str, Accumulator] = {}
         for linears in self._members.values():
-            shared = _WeightedInputs(forward, forward.weights[linears[0]], scheme)
+            shared = Accumulator(forward.weights[linears[0]], forward.dtype)
             self._inputs |= dict.fromkeys(linears, shared)
         # By output where a linear is solved; else the sum of |input|² |gradient|².
         self._energies = {
@@ -84,27 +47,29 @@ class SensitivityMeter:
         }
 
     def add(self, layer: str, inputs: Tensor, gradient: Tensor) -> None:
-        lengths = vector_norm(gradient, dim=1, keepdim=True)
+        squares = gradient.square()
+        weighted = inputs * squares.sum(1, keepdim=True).sqrt_()
         if layer in self._inputs:
-            self._inputs[layer].add(inputs, lengths)
-            self._energies[layer] += torch.linalg.vecdot(gradient, gradient, dim=0)
+            self._inputs[layer].add(weighted, None, None)
+            self._energies[layer] += squares.sum(0)
         else:
-            self._energies[layer] += (inputs * lengths).square().sum()
+            self._energies[layer] += weighted.square().sum()
 
     def finish(self, left: Mapping[str, float]) -> dict[str, float]:
         """Summed over all ranks' tokens, by linear or module of experts. For a mix, by stack.
 
         `left` is the share of some linears' cost that output feedback leaves.
         """
-        forward = self._forward
-        forward.run.world.sum_each(self._energies.values())
+        forward, world = self._forward, self._forward.run.world
+        world.sum_each(self._energies.values())
         sensitivity: dict[str, float] = {}
         for name in forward.consumers:
             if name not in self._inputs:
                 stacks = {layer: self._of_noise(layer) for layer in forward.layers_of(name)}
                 sensitivity |= stacks if forward.run.plan.mix else {name: sum(stacks.values())}
-        for group in self._members:
-            sensitivity |= self._of_solving(group)
+        for group, linears in self._members.items():
+            accumulator, *_ = [self._inputs.pop(name) for name in linears]
+            sensitivity |= self._of_solving(group, accumulator.finish(world))
         return {name: own * left.get(name, 1.0) for name, own in sensitivity.items()}
 
     def _of_noise(self, layer: str) -> float:
@@ -115,19 +80,16 @@ class SensitivityMeter:
         miss = grid.residual(sample, grid.full_range(sample, self._scheme), self._scheme)
         return _LEFT_BY_SOLVING * float(miss.square().mean() * self._energies[layer]) / 2
 
-    def _of_solving(self, group: ScaleGroup) -> dict[str, float]:
+    def _of_solving(self, group: ScaleGroup, statistics: Statistics) -> dict[str, float]:
         weights = {name: self._forward.weights[name] for name in self._members[group]}
-        inputs, *_ = [self._inputs.pop(name) for name in weights]
         samples = [w[:, spread(w.shape[1], _SAMPLED_OUTPUTS)].float() for w in weights.values()]
-        sample, statistics = inputs.stacked(torch.cat(samples, 1)), inputs.finish()
-        least = torch.zeros_like(statistics.magnitudes)
-        rules = ScaleRules(None, least, least + torch.inf, lambda scale: scale)
-        solution = solve(
-            sample, statistics, self._scheme, self._effort, rules if group.producer else None
-        )
-        miss = sample - solution.quantized.dequantize().mT / solution.scale[..., None]
-        errors = (statistics.moments @ miss).mul_(miss).sum((0, 1)) * statistics.tokens[0]
-        shares = (errors / sample.square().sum((0, 1)).clamp_(min=1e-30)).split(
+        sample = torch.cat(samples, 1)
+        unbounded = sample.new_zeros(len(sample)), sample.new_full((len(sample),), torch.inf)
+        rules = ScaleRules(None, *unbounded, lambda scale: scale) if group.producer else None
+        solution = solve(sample, statistics, self._scheme, self._effort, rules)
+        miss = sample - solution.quantized.dequantize().T / solution.scale[:, None]
+        errors = (statistics.moments @ miss).mul_(miss).sum(0) * statistics.tokens
+        shares = (errors / sample.square().sum(0).clamp_(min=1e-30)).split(
             [part.shape[1] for part in samples]
         )
         total = max(sum(float(self._energies[name].sum()) for name in weights), 1e-30)
@@ -135,7 +97,7 @@ class SensitivityMeter:
         return {
             name: float(
                 share.mean()
-                * (vector_norm(weight, dim=0).float().square() @ self._energies[name])
+                * (torch.linalg.vector_norm(weight, dim=0).float().square() @ self._energies[name])
                 / (2 * total)
             )
             for (name, weight), share in zip(weights.items(), shares, strict=True)
