@@ -42,27 +42,14 @@ def _packed(model: nn.Module, report: dict[str, Any]) -> Iterator[tuple[str, Ten
             yield name, layout.oriented(model.get_parameter(name))
 
 
-def _is_among(scale: Tensor, others: list[Tensor]) -> bool:
-    return any(torch.equal(scale, other) for other in others)
-
-
 @torch.no_grad()
 def folded(model: nn.Module, reloaded: nn.Module, report: dict[str, Any], out: Path) -> nn.Module:
-    """The result without rounding: its own float tensors, and scaled originals for the others.
-
-    Routers make up for the rounding before them, so they count among the others.
-    """
+    """The result without rounding: its own float tensors, and scaled originals for the others."""
     twin, scales = copy.deepcopy(model), read_scales(out) or {}
     packed = dict(_packed(twin, report))
-    stacks = (scales.get(name, LayerScales()) for name, own in packed.items() if own.ndim == 3)
-    of_experts = [own.input_scale[0] for own in stacks if own.input_scale is not None]
     stored = dict(reloaded.named_parameters(remove_duplicate=False))
     for name, parameter in twin.named_parameters():
-        scale = scales.get(name.rpartition(".")[0], LayerScales()).input_scale
-        is_router = parameter.ndim == 2 and scale is not None and _is_among(scale, of_experts)
-        if is_router and name in stored and name.removesuffix(".weight") not in packed:
-            parameter *= scale if parameter.shape[1] == len(scale) else scale[:, None]
-        elif name in stored and name.removesuffix(".bias") not in packed:
+        if name in stored and name.removesuffix(".bias") not in packed:
             parameter.copy_(stored[name])
     biases = dict(twin.named_parameters())
     for name, weight in packed.items():

@@ -7,7 +7,7 @@ stay the model's business.
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from saliq.core.torch_compat import tree_leaves, tree_map_only
-from saliq.hf.skeleton import Block, lent, replaced
+from saliq.hf.skeleton import Block, replaced
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Entering:
 
 @dataclass(frozen=True)
 class Multiplying:
-    """Answer with the output of the linear or module of experts, or with a router's weight."""
+    """Answer with the output of the linear, or of the module of experts."""
 
     linear: str
     inputs: Tensor
@@ -136,25 +136,3 @@ def stopping_at_blocks(blocks: Iterable[Block]) -> AbstractContextManager[None]:
 
 def stopping_at_linears(block: Block, names: Iterable[str]) -> AbstractContextManager[None]:
     return standing_in(block, names, _visit_linear)
-
-
-def stopping_at_routers(
-    block: Block, parameters: Mapping[str, str], otherwise: Mapping[str, Tensor]
-) -> AbstractContextManager[None]:
-    """Each of these modules runs its own code, with the answer in the place of its parameter.
-
-    Outside a paused forward it has what `otherwise` then holds for it, if anything.
-    """
-
-    def stand_in(name: str) -> tuple[nn.Module, Callable[..., Any]]:
-        own = (module := block.module.get_submodule(name)).forward
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            inputs = first_tensor((args, kwargs))
-            weight = _visit_linear(name, inputs) if current_role() else otherwise.get(name)
-            with lent(block.module, {} if weight is None else {parameters[name]: weight}):
-                return own(*args, **kwargs)
-
-        return module, forward
-
-    return replaced(map(stand_in, parameters))

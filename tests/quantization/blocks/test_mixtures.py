@@ -10,7 +10,6 @@ from runs import (
     dequantized,
     divergence,
     edit_tensors,
-    held_out_kl,
     quantize,
     tensors_in,
     weight_bytes,
@@ -19,7 +18,7 @@ from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import saliq
 from saliq.quantization import progress
-from saliq.quantization.blocks import experts, forward
+from saliq.quantization.blocks import experts
 from saliq.quantization.memory import chunking
 
 QWEN = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -92,7 +91,7 @@ def test_experts_that_no_token_chose(tmp_path, out, effort):
 
 def test_routers_stay_float_and_are_declared(tmp_path, out):
     source = save_tiny(tmp_path / "source", model=mixture("qwen2_moe"))
-    quantize(source, out, format="awq", effort="awq")
+    quantize(source, out, format="awq")
     before, after = tensors_in(source), tensors_in(out)
     declared = config_of(out)["quantization_config"]["modules_to_not_convert"]
     norm = "model.layers.0.post_attention_layernorm.weight"
@@ -103,29 +102,6 @@ def test_routers_stay_float_and_are_declared(tmp_path, out):
         torch.testing.assert_close(after[weight] * after[norm], before[weight] * before[norm])
     assert "model.layers.0.mlp.shared_expert.gate_proj.qweight" in after
     assert "model.layers.0.mlp.experts.0.gate_proj.qweight" in after
-
-
-@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-@torch.no_grad()
-def test_routers_make_up_for_the_drift_before_them(tmp_path, out, monkeypatch, family):
-    model = mixture(family)
-    source = save_tiny(tmp_path / "source", model=model)
-
-    def router_logits(model):
-        return torch.cat(model(torch.tensor(ROWS), output_router_logits=True).router_logits)
-
-    def miss(folder):
-        report = quantize(source, folder, calib=None, samples=32, bits=2)
-        assert held_out_kl(source, folder) == pytest.approx(report["held_out"]["kl"], rel=0.05)
-        scaled = [own["scaled_through"] for own in report["layers"] if "gate_up" in own["name"]]
-        assert len(scaled) == 2 and all(scaled)
-        saliq.convert(folder, dense := folder.with_suffix(".dense"), "dense", dtype="float32")
-        return (router_logits(type(model).from_pretrained(dense)) - router_logits(model)).norm()
-
-    monkeypatch.setattr("saliq.core.products.has_fast_bfloat16", lambda _: False)
-    corrected = miss(out)
-    monkeypatch.setattr(forward, "routers_of", lambda *_: {})
-    assert corrected < 0.99 * miss(tmp_path / "uncorrected")
 
 
 @pytest.mark.parametrize("share", [0.0, 1e-9])

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from saliq.core.products import operand_dtype, product, tensor_float32
-from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.hf.experts import Experts, Routing, is_experts
 from saliq.hf.linears import oriented
-from saliq.hf.paused_forward import stopping_at_linears, stopping_at_routers
+from saliq.hf.paused_forward import stopping_at_linears
 from saliq.hf.skeleton import Block, lent
 from saliq.quantization.blocks.fp8_cache import CacheMeter
-from saliq.quantization.blocks.routers import routers_of
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.paging import Pager
 from saliq.quantization.run import Run
@@ -109,10 +107,6 @@ class ExpertsProjection:
 WeightOf = Callable[[str], Tensor | SolvedLinear]
 
 
-def _answering(weight: Tensor) -> Callable[..., Tensor]:
-    return lambda _inputs: weight
-
-
 class BlockForward:
     """Takes batches that stand before a block to its end.
 
@@ -155,9 +149,6 @@ class BlockForward:
             self.weights |= {stack: layout.oriented(tensors[stack]).mT for stack in stacks}
             parameters.update(stacks)
         self.floats = {name: as_float32(t) for name, t in tensors.items() if name not in parameters}
-        corrects = run.plan.effort.input_feedback and not is_encoder_decoder(run.source.config)
-        self.routers = routers_of(groups, self.experts) if corrects else {}
-        self._router_weights: dict[str, Tensor] = {}  # of those that are admitted
 
         self._in_block = waiting_in_block(batches, run)
         self._original: dict[str, Callable[..., Tensor]] = {}
@@ -190,17 +181,11 @@ class BlockForward:
         return Projection(weight.to(dtype), self.floats.get(f"{name}.bias"))
 
     @contextlib.contextmanager
-    def staged(self, with_routers: bool = True) -> Iterator[None]:
-        """All else is done within this. The original's stream alone need not stop at routers."""
+    def staged(self) -> Iterator[None]:
+        """All else is done within this."""
         block = self.entry.block
         cache = self.cache_meter.watching() if self.cache_meter else contextlib.nullcontext()
-        routers = {name: own.parameter for name, own in self.routers.items() if with_routers}
-        with (
-            lent(block.module, self.floats),
-            stopping_at_linears(block, self.consumers),
-            stopping_at_routers(block, routers, self._router_weights),
-            cache,
-        ):
+        with lent(block.module, self.floats), stopping_at_linears(block, self.consumers), cache:
             yield
 
     def _advance(self, batch: Batch) -> None:
@@ -218,19 +203,10 @@ class BlockForward:
                 for batch in self._in_block:
                     self._advance(batch)
 
-    def replay(self, layers: Mapping[str, SolvedLinear], routers: Mapping[str, Tensor]) -> None:
-        """Have `finish` repeat, bit for bit, what solving these did to the streams."""
+    def replay(self, layers: Mapping[str, SolvedLinear]) -> None:
+        """Have `finish` repeat, bit for bit, what solving these `layers` did to the streams."""
         self._in_block = []
         self.admit(layers)
-        originals = {name: self.floats[own.parameter] for name, own in self.routers.items()}
-        self.admit_routers({**originals, **routers})
-
-    def admit_routers(self, weights: Mapping[str, Tensor]) -> None:
-        """Let batches go through these. Code outside the streams gets the same weights."""
-        for name in (weights.keys() & self.routers.keys()) - self._quantized.keys():
-            self._router_weights[name] = weights[name].float()
-            self._original[name] = _answering(self.floats[self.routers[name].parameter])
-            self._quantized[name] = _answering(self._router_weights[name])
 
     def admit(self, solved: Mapping[str, SolvedLinear]) -> None:
         """Let batches go through those of the `solved` layers that are new."""
@@ -256,8 +232,7 @@ class BlockForward:
 
     def _next_consumer(self) -> str | None:
         """The first at which a forward waits; once none does, those that no token has reached."""
-        stops = (*self.routers, *self.consumers)
-        left = dict.fromkeys(name for name in stops if name not in self._quantized)
+        left = dict.fromkeys(name for name in self.consumers if name not in self._quantized)
         own = {stop.linear for batch in self._in_block for stop in batch.waiting_at(left) if stop}
         waiting = set().union(*self.run.world.gather(own))
         return next((name for name in left if name in waiting or not waiting), None)

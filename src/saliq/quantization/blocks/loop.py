@@ -158,8 +158,7 @@ class BlockLoop:
     def _replay(self, block: Block, tensors: Tensors, shard: Tensors, replay: Tensors) -> None:
         forward = BlockForward(self._run, block, tensors, self._batches, self._pager)
         with forward.staged():
-            layers = shards.from_stored(self._run, block, forward.weights, shard, replay)
-            forward.replay(layers, shards.routers_in(replay))
+            forward.replay(shards.from_stored(self._run, block, forward.weights, shard, replay))
             self._finish(forward, with_snapshot=False)
 
     def _finish(self, forward: BlockForward, with_snapshot: bool) -> float:

@@ -19,7 +19,6 @@ from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.hf.skeleton import Block
 from saliq.quantization.blocks.experts import ExpertsSolver, gather_routed
 from saliq.quantization.blocks.forward import BlockForward, SolvedLinear
-from saliq.quantization.blocks.routers import corrected
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.plan.layers import Plan
 from saliq.quantization.sensitivity.output_moments import OutputMoments
@@ -57,7 +56,6 @@ class BlockResult:
     layers: dict[str, SolvedLinear] = field(default_factory=dict)
     packed: dict[str, QuantizedWeight] = field(default_factory=dict)  # with scales folded in
     folded: dict[str, Tensor] = field(default_factory=dict)  # float tensors that changed
-    routers: dict[str, Tensor] = field(default_factory=dict)  # corrected, and before any fold
     scales: dict[str, Tensor] = field(default_factory=dict)  # as `core.stored_scales` has them
     scaled_through: dict[str, str] = field(default_factory=dict)
     energies: dict[str, Tensor] = field(default_factory=dict)
@@ -78,14 +76,7 @@ def quantize_block(
     for consumer in forward.consumers_reached(track_drift=plan.effort.input_feedback):
         solver.solve(consumer)
         forward.admit(solver.result.layers)
-        forward.admit_routers(solver.result.routers)
-    result = solver.result
-    for name, weight in result.routers.items():
-        router = forward.routers[name]
-        result.folded[router.parameter] = weight
-        if (scale := result.scales.get(f"{name}.input_scale")) is not None:
-            result.folded |= folding.fold_readers([router], result.folded, scale)
-    return result
+    return solver.result
 
 
 class _BlockSolver:
@@ -116,20 +107,12 @@ class _BlockSolver:
         started = self._clock()
         if not self._forward.run.chunking.waits_in_block:
             release_heap()
-        if consumer in self._forward.routers:
-            self._correct_router(consumer)
-        else:
-            group = next(group for group in self.result.groups if consumer in group.consumers)
-            if group not in self._scales:
-                self._scales[group] = self._solve_group(group)
-            if consumer in self._forward.experts:
-                self._solve_experts(consumer, group)
+        group = next(group for group in self.result.groups if consumer in group.consumers)
+        if group not in self._scales:
+            self._scales[group] = self._solve_group(group)
+        if consumer in self._forward.experts:
+            self._solve_experts(consumer, group)
         self.result.solving_seconds += self._clock() - started
-
-    def _correct_router(self, name: str) -> None:
-        forward, router = self._forward, self._forward.routers[name]
-        stored, batches = forward.tensors[router.parameter], forward.visit(self._batches)
-        self.result.routers[name] = corrected(router, stored, batches, forward.dtype, self._world)
 
     def _scheme(self, layer: str) -> Scheme:
         return self._plan.scheme_of(self._forward.entry.block.path(layer))

@@ -19,7 +19,7 @@ from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.source.model import Source
 
-_STEPS, _ZEROS, _ROUTER = "steps", "zeros", "router_weight"
+_STEPS, _ZEROS = "steps", "zeros"
 _CODES_AT_ONCE = 1 << 28
 
 
@@ -116,8 +116,8 @@ def to_shard(
 
 
 def to_replay(result: BlockResult) -> dict[str, Tensor]:
-    """What the shard lacks to repeat the streams exactly: scales, and what folds have changed."""
-    replay = result.scales | {f"{name}.{_ROUTER}": own for name, own in result.routers.items()}
+    """What the shard lacks to repeat the streams exactly: scales, and grids before any fold."""
+    replay = dict(result.scales)
     for name, solved in result.layers.items():
         if solved.weight is not result.packed[name]:
             replay[f"{name}.{_STEPS}"] = solved.weight.steps
@@ -127,13 +127,8 @@ def to_replay(result: BlockResult) -> dict[str, Tensor]:
 
 
 def scales_in(block: Block, replay: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    others = f".{_STEPS}", f".{_ZEROS}", f".{_ROUTER}"
-    return {block.path(name): t for name, t in replay.items() if not name.endswith(others)}
-
-
-def routers_in(replay: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    ending = f".{_ROUTER}"
-    return {name.removesuffix(ending): t for name, t in replay.items() if name.endswith(ending)}
+    grids = f".{_STEPS}", f".{_ZEROS}"
+    return {block.path(name): t for name, t in replay.items() if not name.endswith(grids)}
 
 
 def from_stored(

@@ -193,7 +193,7 @@ class FisherPass:
             release_heap()
         run.watch.check()
         forward = BlockForward(run, block, tensors, [], Pager(run.chunking, run.device, run.work))
-        with forward.staged(with_routers=False):
+        with forward.staged():
             yield forward
 
     def _go_forward(

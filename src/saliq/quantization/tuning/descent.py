@@ -77,7 +77,7 @@ class Descent:
         self._journal = Journal(run.work)
         self._embeddings = PackedEmbeddings(run, dict) if run.plan.embeddings else None
         # Blocks that stay on a GPU from update to update, in the half that the shelf leaves.
-        self._held: dict[int, tuple[Tensors, Layers, Tensors]] = {}
+        self._held: dict[int, tuple[Tensors, Layers]] = {}
         self._room = run.chunking.shelf_room // 2
 
     def update(self, rows: Rows) -> None:
@@ -116,16 +116,13 @@ class Descent:
         tensors = held[0] if held else content["tensors"]
         forward = BlockForward(run, block, tensors, [], Pager(run.chunking, run.device, run.work))
         if held:
-            _, solved, routers = held
+            solved = held[1]
         else:
             stored = content["shard"], content["replay"]
             solved = shards.from_stored(run, block, forward.weights, *stored)
-            routers = shards.routers_in(content["replay"])
             packed = (tensor for own in solved.values() for tensor in own.weight.tensors)
             if (size := sum(t.nbytes for t in (*tensors.values(), *packed))) <= self._room:
-                self._held[block.index] = tensors, solved, routers
-                self._room -= size
-        forward.admit_routers(routers)
+                self._held[block.index], self._room = (tensors, solved), self._room - size
         with forward.staged():
             yield forward, self._factors.applied(block, solved, run.device)
 
@@ -133,7 +130,7 @@ class Descent:
         self, block: Block, content: dict[str, Tensors], batches: list[Batch], shelf: Shelf
     ) -> None:
         with self._staged(block, content) as (forward, layers):
-            forward.replay(layers, {})
+            forward.replay(layers)
             for batch in batches:
                 shelf.put(cast(Entering, batch.forwards[1].stop), batch.index)
                 forward.finish(batch)
