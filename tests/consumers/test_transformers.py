@@ -45,7 +45,7 @@ RESULTS = {
     "3 bits, tied head of 8": ("qwen2", {"tie_word_embeddings": True}, {"bits": 3, "head_bits": 8}),
     "embeddings": ("llama", {}, {"embedding_bits": 4, "symmetric": True}),
     "5 bits, head of 6": ("llama", {}, {"bits": 5, "head_bits": 6}),
-    "a width for each linear": ("llama", {}, {"target_bits": 5, "target": "transformers"}),
+    "widths around 5 bits": ("llama", {}, {"target_bits": 5}),
     "2 bits, head of 3": ("llama", {}, {"bits": 2, "head_bits": 3}),
     **{
         f"gptq, {bits} bits": ("positive", {}, {"format": "gptq", "bits": bits, "symmetric": False})

@@ -24,7 +24,7 @@ def gradient_halves(shared):
 def confirmed(halves, turns, is_tuned=False):
     dampings = COARSE_DAMPINGS if is_tuned else ONE_DAMPING
     (found,) = output_feedback.confirmed([halves], turns, dampings)
-    return found and found.moments
+    return found
 
 
 def layer(device="cpu"):
@@ -60,18 +60,6 @@ def test_parts_that_are_solved_together_get_what_they_would_alone(device):
     assert [len(weight) for weight in alone] == [32, 8, 44, 64]
     for _ in range(3):
         torch.testing.assert_close(weights(parts), alone, rtol=0, atol=0)
-
-
-def test_what_feedback_is_said_to_leave_is_what_it_leaves():
-    halves = gradient_halves(shared=True)
-    held_out = halves[1].clone()
-    (found,) = output_feedback.confirmed([halves], 16)
-    plain, guided = (
-        solved(bands)[:, 8:72].unflatten(1, (2, 32)).transpose(0, 1)
-        for bands in ([], [Bands(8, found.moments)])
-    )
-    left = ((guided @ held_out) * guided).sum() / ((plain @ held_out) * plain).sum()
-    assert found.left == pytest.approx(float(left), rel=0.15)
 
 
 def test_turns_move_the_error_to_where_it_is_not_felt():
@@ -115,7 +103,7 @@ def test_linears_that_are_tried_together_get_what_they_would_alone():
     alone = [confirmed(halves, 6, is_tuned=True) for halves in linears]
     assert [moments is None for moments in alone] == [False, True, False]
     together = output_feedback.confirmed(linears, 6, COARSE_DAMPINGS)
-    torch.testing.assert_close([found and found.moments for found in together], alone)
+    torch.testing.assert_close(together, alone)
 
 
 @pytest.mark.parametrize("edges", [(0, 5, 11, 16), (0, 0, 1, 1, 16), (0, 16)])

@@ -144,11 +144,6 @@ class Recipe:
         return {bits for bits in held if bits >= (self.min_bits or 0)}
 
     @property
-    def may_be_fused(self) -> bool:
-        """Whether the result is for an engine that runs linears with one input as one."""
-        return self.target != "transformers" and self.format != "mlx"
-
-    @property
     def widths(self) -> set[int]:
         """All that a layer of the result may have."""
         outer = self.head_bits, self.embedding_bits, self.tower_bits

@@ -7,7 +7,6 @@ feedback across outputs as `H` does across inputs (YAQA: Tseng et al., 2025).
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -119,14 +118,9 @@ def _held_out_costs(
     return costs * stacks.diagonal(held_out).sum(-1) / plain.clamp_(min=1e-30)
 
 
-class Confirmed(NamedTuple):
-    moments: Tensor  # as `Bands` has them
-    left: float  # the share of a linear's cost that feedback leaves, on held-out tokens
-
-
 def confirmed(
     linears: list[Tensor], turns: int, dampings: Sequence[float] = ONE_DAMPING
-) -> list[Confirmed | None]:
+) -> list[Tensor | None]:
     """The moments of the bands in which feedback learned on one half of the tokens helps the other.
 
     `linears` have `[2, bands, width, width]` of one width, and are used up. The other bands keep
@@ -137,16 +131,12 @@ def confirmed(
     sizes = stacks.mean_or_one(stacks.diagonal(halves))[..., None]
     learned, held_out = halves.div_(sizes).nan_to_num_(0, 0, 0)
     costs, choices = _held_out_costs(learned, held_out, turns, dampings).min(0)
-    shares = costs / stacks.diagonal(held_out).sum(-1)
-    helps = shares < _WORTHWHILE
+    helps = costs < _WORTHWHILE * stacks.diagonal(held_out).sum(-1)
     moments = halves.mean(0)
     diagonal = stacks.diagonal(moments) * halves.new_tensor([*map(_boost, dampings)])[choices, None]
     stacks.diagonal(moments.mul_(helps[:, None, None])).copy_(diagonal)
-    by_band = torch.stack((shares.where(helps, 1.0), sizes[1].flatten())).cpu().split(counts, 1)
-    return [
-        Confirmed(own, float(share @ size / size.sum())) if share.min() < 1 else None
-        for own, (share, size) in zip(moments.split(counts), by_band, strict=True)
-    ]
+    found = zip(moments.split(counts), helps.cpu().split(counts), strict=True)
+    return [own if is_helped.any() else None for own, is_helped in found]
 
 
 def _sets(all_bands: Sequence[Bands], most_outputs: int) -> Iterator[list[Bands]]:

@@ -77,23 +77,16 @@ def test_each_width_takes_its_room_and_earns_it(source, finished, tmp_path, caps
 
 
 @pytest.mark.parametrize(
-    ("options", "is_fused", "has_5_or_6"),
-    [
-        ({}, True, True),
-        ({"format": "gptq"}, True, False),
-        ({"target": "transformers"}, False, True),
-        ({"format": "mlx"}, False, True),
-    ],
+    ("options", "has_5_or_6"),
+    [({}, True), ({"format": "gptq"}, False), ({"format": "mlx"}, True)],
 )
-def test_measured_widths_are_those_that_the_engine_takes(
-    source, out, options, is_fused, has_5_or_6
-):
+def test_measured_widths_are_those_that_the_engine_takes(source, out, options, has_5_or_6):
     report = quantize(source, out, calib=None, target_bits=5.5, **options)
     bits = {layer["name"]: layer["bits"] for layer in report["layers"]}
     attentions = [
         {b for n, b in bits.items() if re.search(rf"{i}\..*\.[qkv]_", n)} for i in range(3)
     ]
-    assert all(len(own) == 1 for own in attentions) == is_fused
+    assert all(len(own) == 1 for own in attentions)
     assert bool({5, 6} & {*bits.values()}) == has_5_or_6
     assert report["size"]["packed_bits_per_weight"] <= 5.5
     assert held_out_kl(source, out) == pytest.approx(report["held_out"]["kl"], rel=0.1)

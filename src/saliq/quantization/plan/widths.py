@@ -88,11 +88,10 @@ def check_target(plan: Plan, recipe: Recipe) -> None:
         )
 
 
-def _alike(source: Source, plan: Plan, may_be_fused: bool) -> Iterator[list[str]]:
+def _alike(source: Source, plan: Plan) -> Iterator[list[str]]:
     """Some engines fuse the layers that share an input, and all do the experts of a block."""
     for block, groups in zip(source.blocks, plan.structure.groups, strict=True):
-        for names in ([*map(block.path, g.consumers)] for g in groups if not g.is_routed):
-            yield from [names] if may_be_fused else ([name] for name in names)
+        yield from ([*map(block.path, g.consumers)] for g in groups if not g.is_routed)
         if listed := [block.path(name) for g in groups if g.is_routed for name in g.consumers]:
             yield listed
 
@@ -117,7 +116,7 @@ def with_widths(
     `finished` layers keep their widths, which another release may have chosen otherwise.
     """
     allowed = _allowed(plan, recipe)
-    sets = list(_alike(source, plan, recipe.may_be_fused))
+    sets = list(_alike(source, plan))
     known = sum(map(math.prod, _shapes(plan, list(sensitivity))))
     typical = sum(sensitivity.values()) / known if known else 1.0
     kept = {plan.module_of(layer): bits for layer, bits in finished.items()}

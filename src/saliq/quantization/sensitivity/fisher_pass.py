@@ -301,10 +301,9 @@ class FisherPass:
                 if AT_EMBEDDINGS in tables:
                     tables[AT_EMBEDDINGS].add_gradient(gradients[batch], entry.hidden)
             confirmed = moments.finish(self._effort)
-            left = {name: own.left for name, own in confirmed.items()}
-            found = {name: confirmed.pop(name).moments.bfloat16() for name in left}
+            found = {name: confirmed.pop(name).bfloat16() for name in list(confirmed)}
             found |= {name: own.finish() for name, own in tables.items()}
-            sensitivity = meter.finish(left) if meter else {}
+            sensitivity = meter.finish() if meter else {}
         if self._snapshot_is_due(block, gradients, time.perf_counter() - started):
             for batch, gradient in gradients.items():
                 add = functools.partial(self._snapshots.add, done, batch.index)

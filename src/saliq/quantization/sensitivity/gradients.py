@@ -181,10 +181,10 @@ class GradientMoments:
         for total, band in zip(sums, bands.to(self._forward.dtype), strict=True):
             add_product(total, band.T, band)
 
-    def finish(self, effort: Effort) -> dict[str, output_feedback.Confirmed]:
+    def finish(self, effort: Effort) -> dict[str, Tensor]:
         """Over all ranks, of the linears for which held-out tokens confirm a gain."""
         self._forward.run.world.sum_each(self._sums.values())
-        found: dict[str, output_feedback.Confirmed | None] = dict.fromkeys(self._sums)
+        found: dict[str, Tensor | None] = dict.fromkeys(self._sums)
         for names in self._tried_together():
             linears = [self._sums.pop(name) for name in names]
             tried = output_feedback.confirmed(

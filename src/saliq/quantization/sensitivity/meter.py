@@ -1,7 +1,5 @@
 """How much quantizing each layer of a block would add to the KL, to second order."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
@@ -55,11 +53,8 @@ class SensitivityMeter:
         else:
             self._energies[layer] += weighted.square().sum()
 
-    def finish(self, left: Mapping[str, float]) -> dict[str, float]:
-        """Summed over all ranks' tokens, by linear or module of experts. For a mix, by stack.
-
-        `left` is the share of some linears' cost that output feedback leaves.
-        """
+    def finish(self) -> dict[str, float]:
+        """Summed over all ranks' tokens, by linear or module of experts. For a mix, by stack."""
         forward, world = self._forward, self._forward.run.world
         world.sum_each(self._energies.values())
         sensitivity: dict[str, float] = {}
@@ -70,7 +65,7 @@ class SensitivityMeter:
         for group, linears in self._members.items():
             accumulator, *_ = [self._inputs.pop(name) for name in linears]
             sensitivity |= self._of_solving(group, accumulator.finish(world))
-        return {name: own * left.get(name, 1.0) for name, own in sensitivity.items()}
+        return sensitivity
 
     def _of_noise(self, layer: str) -> float:
         weight = self._forward.weights[layer]

@@ -117,4 +117,4 @@ def measure(forward: BlockForward, effort: Effort) -> OutputMoments:
     for batch in forward.batches if attended else ():
         if batch.gradient_row is not None:
             _send_noise_back(forward, batch, attended, functools.partial(tap, batch))
-    return OutputMoments(attended, {n: own.moments for n, own in moments.finish(effort).items()})
+    return OutputMoments(attended, moments.finish(effort))
