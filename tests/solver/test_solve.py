@@ -198,6 +198,13 @@ def test_energies_are_those_of_the_outputs():
     expected += [output_error(weight, tokens, solved) for solved in (solution, plain)]
     found = error_energies(weight, solution, slice(None), statistics, SCHEME)
     assert found.tolist() == pytest.approx(expected, rel=1e-3)
+    accumulator = Accumulator(weight, torch.float32, keeps_inputs=True)
+    for batch in tokens.split([1, 0, 999, 500]):
+        accumulator.add(batch, None, None)
+    kept = accumulator.finish()
+    found = error_energies(weight, solution, slice(None), kept, SCHEME)
+    assert found.tolist() == pytest.approx(expected, rel=1e-3)
+    torch.testing.assert_close(kept.input_rms, statistics.input_rms)
 
 
 @pytest.mark.parametrize("fused", [True, False])

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from saliq.core.products import product
 from saliq.core.world import SINGLE_PROCESS, World
 from saliq.recipe.efforts import Effort
 from saliq.schemes.base import Scheme
@@ -205,5 +206,10 @@ def error_energies(
     rounded = solution.quantized.rows(sample).dequantize().mT
     miss = solution.aim[..., sample] - rounded / solution.scale[..., None]
     plain_miss = grid.residual(original, grid.full_range(original, scheme), scheme)
-    energies = scales.energies(statistics.moments, (original, miss, plain_miss))
-    return (energies * statistics.tokens).clamp_(min=0).reshape(3, -1).sum(1, dtype=torch.float64)
+    if statistics.inputs:
+        joined = torch.cat((original, miss, plain_miss), 1).to(statistics.inputs[0].dtype)
+        energies = torch.stack([product(x, joined).square_().sum(0) for x in statistics.inputs], 1)
+    else:
+        energies = scales.energies(statistics.moments, (original, miss, plain_miss))
+        energies = (energies * statistics.tokens).clamp_(min=0)
+    return energies.reshape(3, -1).sum(1, dtype=torch.float64)

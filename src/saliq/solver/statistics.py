@@ -30,6 +30,7 @@ class Statistics:
     emphasis: Tensor | float = 0.0  # what the moments' diagonal owes to tokens that count extra
     sample: Tensor | None = None  # some rows of X, of this rank's
     is_diagonal: bool = False  # whether the rest of the moments was left at zero
+    inputs: Sequence[Tensor] = ()  # all of X, batch by batch, if it is kept in place of that rest
 
     @property
     def input_rms(self) -> Tensor:
@@ -80,13 +81,19 @@ class Accumulator:
         joins_stream: bool = False,
         with_sample: bool = False,
         is_diagonal: bool = False,
+        keeps_inputs: bool = False,
         panels: int = _PANELS,
     ) -> None:
-        """`weight` is `[in, out]`. Products are taken in `dtype` and summed in float32."""
+        """`weight` is `[in, out]`. Products are taken in `dtype` and summed in float32.
+
+        One that `keeps_inputs` is diagonal, and for a single process. Few tokens show errors
+        sooner than their moments do, but nothing can be solved on them.
+        """
         width, outputs = weight.shape
         self._dtype = dtype
         self._tokens = 0
         self._sample: list[Tensor] | None = [] if with_sample else None
+        self._inputs: list[Tensor] | None = [] if keeps_inputs else None
         self._moments = weight.new_zeros(width, width, dtype=torch.float32)
         self._magnitudes, self._emphasis = self._moments.new_zeros(2, width)
         self._of_inputs = sums_input_drift(width, outputs, joins_stream)
@@ -94,7 +101,7 @@ class Accumulator:
         columns = width if self._of_inputs else outputs
         self._drift = self._moments.new_zeros(width, columns) if with_drift else None
         panel = max(_NARROWEST_PANEL, -(-width // (panels * 64)) * 64)
-        starts = () if is_diagonal else range(0, width, panel)
+        starts = () if is_diagonal or keeps_inputs else range(0, width, panel)
         self._panels = [(start, min(start + panel, width)) for start in starts]
 
     def emphasize(self, inputs: Tensor, original: Tensor | None, weight: float) -> None:
@@ -116,6 +123,8 @@ class Accumulator:
         if self._sample is not None and len(inputs):
             stride = len(inputs) // _SAMPLE_OF_A_BATCH | 1
             self._sample.append(inputs[stride // 2 :: stride].to(torch.float32, copy=True))
+        if self._inputs is not None:
+            self._inputs.append(inputs.to(self._dtype, copy=True))
         if not self._panels:
             squares = inputs.norm(dim=0).square() if inputs.is_cuda else inputs.square().sum(0)
             self._moments.diagonal().add_(squares)
@@ -150,11 +159,11 @@ class Accumulator:
                 drift = _times(drift, self._weight[:, outputs])
             else:
                 drift = drift[:, outputs].contiguous()
-        moments.div_(count)
+        (moments if lower else moments.diagonal()).div_(count)
         magnitudes.div_(count)
-        emphasis, sample = self._emphasis / count, self._even_sample()
+        emphasis, sample, kept = self._emphasis / count, self._even_sample(), self._inputs or ()
         return Statistics(
-            tokens, moments, magnitudes, drift, self._of_inputs, emphasis, sample, not lower
+            tokens, moments, magnitudes, drift, self._of_inputs, emphasis, sample, not lower, kept
         )
 
     def _even_sample(self) -> Tensor | None:

@@ -159,6 +159,7 @@ class _BlockSolver:
         # Where the streams route differently, their tokens cannot be paired to measure drift.
         lacks_tokens = group.is_routed
         with_drift = self._effort.input_feedback and has_linears and not lacks_tokens
+        only_measures = not (self._effort.is_calibrated or lacks_tokens)
         accumulator = Accumulator(
             weight,
             self._forward.dtype,
@@ -166,6 +167,7 @@ class _BlockSolver:
             joins_stream=bool(gain),
             with_sample=with_sample,
             is_diagonal=with_sample and self._effort.input_feedback and not has_linears,
+            keeps_inputs=only_measures and self._world.size == 1,
         )
         for batch in self._forward.visit(self._batches):
             lacks_tokens |= not all(batch.waiting_at(group.consumers))

@@ -156,6 +156,8 @@ class Footprint:
         most_tokens = max(self.tokens.calibration, self.tokens.scored_at_once)
         batch = max(min(chunking.batch_tokens, most_tokens), self.tokens.longest_row)
         square, weight = 4 * inputs**2, 4 * group.weights
+        if not self._plan.effort.is_calibrated:
+            square += operand * self.tokens.held_out * inputs
         joined = group.weights * group.itemsize if len(group.outputs) > 1 else 0
 
         again = (
