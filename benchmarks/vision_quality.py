@@ -1,6 +1,8 @@
 """KL of a quantized SmolVLM on the original's answers about photographs that it never saw.
 
-python benchmarks/vision_quality.py WORK_FOLDER
+python benchmarks/vision_quality.py WORK_FOLDER standard:text awq:photographs
+
+Each run names an effort, and what it calibrates on: default, text or photographs.
 """
 
 import argparse
@@ -9,9 +11,12 @@ from pathlib import Path
 
 import torch
 import xxhash
-from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
+from default_rows import default_rows
+from transformers import AutoTokenizer
+from vision_pictures import CALIBRATION, EVALUATION, MODEL, photographs, unsplit_model
 
 import saliq
+from saliq.checkpoint.hub.resolving import model_folder
 from saliq.core.divergence import Comparison
 from saliq.engine.prompt import Prompt, Prompter
 from saliq.runtime.loading import SavedModel
@@ -51,15 +56,13 @@ def reply_logits(model, prompt, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
-    parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--seq-len", type=int, default=256)
+    parser.add_argument("runs", nargs="+", metavar="EFFORT:CALIBRATION")
+    parser.add_argument("--options", type=json.loads, default={}, help="for saliq.quantize")
+    parser.add_argument("--tiles", action="store_true", help="up to 17 to a picture, as published")
     arguments = parser.parse_args()
-    source = unsplit_model(arguments.work / "source")
-    recipes = {
-        "rtn": {"effort": "rtn"},
-        "pictures": {"calib": photographs(CALIBRATION)},
-        "text": {},
-    }
+    source = model_folder(MODEL) if arguments.tiles else unsplit_model(arguments.work / "source")
+    text = default_rows(AutoTokenizer.from_pretrained(source))
+    data = {"default": None, "text": text, "photographs": photographs(CALIBRATION)}
     prompter, seen = Prompter(source), {}
     prompts = [
         prompter.encode_turn([read_image(path), question], None, False)
@@ -72,10 +75,11 @@ def main():
     print(json.dumps({"recipe": "original", "says": prompter.tokenizer.decode(replies[2])}))
     del original
 
-    for name, recipe in recipes.items():
-        out = arguments.work / name
-        sizes = {"samples": arguments.samples, "seq_len": arguments.seq_len}
-        report = saliq.quantize(source, out, device="cpu", **sizes, **recipe)
+    for name in arguments.runs:
+        effort, calibration = name.split(":")
+        out = arguments.work / f"{effort}-{calibration}"
+        recipe = {"effort": effort, "calib": data[calibration]} | arguments.options
+        report = saliq.quantize(source, out, device="cpu", **recipe)
         model = load(out, seen)
         scores = [Comparison() for _ in prompts]
         for score, prompt, tokens, logits in zip(scores, prompts, replies, expected, strict=True):
@@ -85,6 +89,7 @@ def main():
             "recipe": name,
             "group size": report["recipe"]["group_size"],
             "calibration tokens": report["calibration"]["tokens"],
+            "held-out kl": round(report["held_out"]["kl"], 4),
             "kl": round(total.kl, 4),
             "top1": round(total.top1, 3),
             "tokens": total.tokens,

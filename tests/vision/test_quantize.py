@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from teams import in_ranks
 from tiny import save_tiny
 from typer.testing import CliRunner
+from vision_results import CPU, contents, divergence
 
 import saliq
 from saliq.cli import app
-from saliq.core.divergence import Comparison
 from saliq.core.text import printable
 from saliq.engine.prompt import Prompter
 from saliq.quantization.memory.chunking import Chunking
@@ -26,38 +26,14 @@ from saliq.vision.images import read_image
 from saliq.vision.prompts import Prompt
 from saliq.vision.vila.tower import Tower
 
-CPU = torch.device("cpu")
-
 
 def quantize(source, out, **options):
     defaults = {"samples": 8, "seq_len": 128, "device": "cpu", "progress": False}
     return saliq.quantize(source, out, **defaults | options)
 
 
-def contents(folder):
-    """Without the report, which holds timings."""
-    files = (path for path in folder.rglob("*") if path.is_file() and "report" not in path.name)
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
-
-
 def tensors(folder):
     return {k: v for path in folder.glob("model*.safetensors") for k, v in load_file(path).items()}
-
-
-@torch.no_grad()
-def logits(folder, device=CPU):
-    """On pictures that no test calibrates on."""
-    model, prompter = SavedModel(folder).load(torch.float32, device), Prompter(folder)
-    prompts = [
-        prompter.encode_turn([picture(90 + i), "What is it?"], None, False) for i in range(4)
-    ]
-    return torch.cat([model(**prompt.inputs(model)).logits[0] for prompt in prompts]).cpu()
-
-
-def divergence(original, quantized, device=CPU):
-    comparison = Comparison()
-    comparison.add(logits(original), logits(quantized, device))
-    return comparison.kl
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,8 @@ _FAILURES_IN_A_ROW = 32
 class MediaRow(list[int]):
     """The ids of a row with media. `digest` tells which media; the pixels are not kept."""
 
+    pixel_values = 0  # that a tower is given at once
+
     def __init__(self, ids: Sequence[int], digest: str) -> None:
         super().__init__(ids)
         self.digest = digest

@@ -14,7 +14,7 @@ from saliq.core.text import counted
 from saliq.formats.registry import FORMATS
 from saliq.hf import in_memory
 from saliq.hf.auto_classes import listens
-from saliq.quantization import own_text, series, speech
+from saliq.quantization import drawn_rows, own_text, series, speech
 from saliq.quantization.blocks.passes import Worker
 from saliq.quantization.finishing import needs_rewriting, seal_result
 from saliq.quantization.memory import budget, disk, fitting
@@ -150,6 +150,8 @@ def _start(run: Run, output: Output) -> Worker:
         run.calibration = own_text.sampled(run, tokenizer_for(run))
     if listens(run.source.config):
         run.calibration = speech.transcribed(run)
+    else:
+        run.calibration = drawn_rows.with_pictures(run)
     longest_row, ranks = Tokens.of(run.calibration).longest_row, run.world.size
     run.chunking = Chunking.fastest(run.device).shared(run.calibration.tokens, longest_row, ranks)
     worker = _enlist(run)
@@ -168,7 +170,11 @@ def _start(run: Run, output: Output) -> Worker:
 
 def _resume(run: Run, stored: Header) -> Worker:
     run.identity, run.scan, run.is_resuming = stored.identity, stored.scan, True
-    run.calibration = Journal(run.work).calibration().with_media_of(run.calibration)
+    kept = Journal(run.work).calibration()
+    if kept.media_rows and not run.calibration.media_rows:
+        run.calibration = drawn_rows.resumed(run, kept)
+    else:
+        run.calibration = kept.with_media_of(run.calibration)
     run.chunking = Chunking(stored.batch_tokens, stored.solver_bytes)
     worker, now = _enlist(run), describe_environment(run)
     changed = [name for name, was in stored.environment.items() if now.get(name) != was]

@@ -1,4 +1,4 @@
-"""Pictures drawn by code, for smoothing a tower when the user gives none."""
+"""Pictures drawn by code, to calibrate on when the user gives none."""
 
 import random
 import string

@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from saliq.core.errors import SettingsError, first_line
-from saliq.core.torch_compat import tree_map_only
+from saliq.core.torch_compat import tree_leaves, tree_map_only
 from saliq.vision.files import MediaFile
 from saliq.vision.videos import DEFAULT_FRAMES, Video, read_video
 
@@ -54,6 +54,12 @@ class Prompt:
     media_end: int = 0
     """All is text from this position on."""
     reply_filter: ReplyFilter = field(default_factory=ReplyFilter, compare=False)
+
+    @property
+    def pixel_values(self) -> int:
+        """How many numbers the tower is given."""
+        pixels = tree_leaves([value for name, value in self.extras.items() if "pixel" in name])
+        return sum(t.numel() for t in pixels if isinstance(t, Tensor) and t.is_floating_point())
 
     def inputs(self, model: Any) -> dict[str, Any]:
         """Arguments for `model` or its `generate`."""

@@ -13,9 +13,11 @@ from torch import Tensor
 from saliq.calibration.chat import undated
 from saliq.calibration.media import Media
 from saliq.calibration.media_rows import MediaRow
+from saliq.calibration.readers.illustrated import bare
 from saliq.calibration.samples import Illustrated
 from saliq.core.errors import CalibrationError, SettingsError
 from saliq.core.files import file_digest
+from saliq.vision.drawn import drawn_picture
 from saliq.vision.images import at_most, read_image
 from saliq.vision.prompts import Part, Prompt, Viewer
 from saliq.vision.videos import NoDecoder
@@ -24,6 +26,8 @@ from saliq.vision.viewers import open_viewer
 # Some models spend a token on every few pixels, and one photograph would use up the budget.
 MOST_PIXELS = 1 << 21
 LONGEST_MEDIA = 32_768
+_STRIP = (512, 128)  # Processors that enlarge a picture and tile it cut a strip into few.
+_FIRST_SEED = 3  # That picture has shapes and letters too, and may be the only one.
 
 
 class Showing:
@@ -91,16 +95,41 @@ class Showing:
 class ShownRow(MediaRow):
     def __init__(self, showing: Showing, sample: Illustrated) -> None:
         prompt = showing.prompt(sample)
-        super().__init__(prompt.ids, _digest(sample))
+        super().__init__(prompt.ids, self._digest(sample))
         self.showing = showing
         self.text_tokens = len(prompt.ids) - prompt.media_end
+        self.pixel_values = prompt.pixel_values
         self._sample = sample
 
     def prompt(self) -> Prompt:
         prompt = self.showing.prompt(self._sample)
-        if prompt.ids != self or _digest(self._sample) != self.digest:
+        if prompt.ids != self or self._digest(self._sample) != self.digest:
             raise CalibrationError(f"{_name(self._sample)} changed during the run.")
         return prompt
+
+    def _digest(self, sample: Illustrated) -> str:
+        """Of the files and not their pixels, so that another version of a decoder is the same."""
+        digest = xxhash.xxh3_128()
+        for source in (media.source for media in sample.media):
+            if isinstance(source, Path):
+                is_folder = source.is_dir()
+                files = sorted(filter(Path.is_file, source.iterdir())) if is_folder else [source]
+                digest.update("".join(map(file_digest, files)).encode())
+            else:
+                digest.update(source if isinstance(source, bytes) else source.tobytes())
+        return digest.hexdigest()
+
+
+class DrawnRow(ShownRow):
+    """saliq's own, and so known by its number."""
+
+    def __init__(self, showing: Showing, number: int) -> None:
+        self._number = number
+        picture = drawn_picture(_FIRST_SEED + number).resize(_STRIP)
+        super().__init__(showing, bare([Media("image", picture)]))
+
+    def _digest(self, sample: Illustrated) -> str:
+        return f"drawn {self._number}"
 
 
 def _name(sample: Illustrated) -> str:
@@ -115,15 +144,3 @@ def _cut(prompt: Prompt, length: int) -> Prompt:
 
     extras = {name: cut(value) for name, value in prompt.extras.items()}
     return replace(prompt, ids=prompt.ids[:length], extras=extras)
-
-
-def _digest(sample: Illustrated) -> str:
-    """Of the files and not their pixels, so that another version of a decoder is the same job."""
-    digest = xxhash.xxh3_128()
-    for source in (media.source for media in sample.media):
-        if isinstance(source, Path):
-            files = sorted(filter(Path.is_file, source.iterdir())) if source.is_dir() else [source]
-            digest.update("".join(map(file_digest, files)).encode())
-        else:
-            digest.update(source if isinstance(source, bytes) else source.tobytes())
-    return digest.hexdigest()

@@ -39,7 +39,7 @@ from saliq.schemes.weight import QuantizedWeight
 from saliq.solver.statistics import Accumulator
 from saliq.vision.drawn import drawn_picture
 from saliq.vision.prompts import Prompt
-from saliq.vision.rows import ShownRow
+from saliq.vision.rows import DrawnRow, ShownRow
 from saliq.vision.viewers import open_viewer
 
 _DRAWN_PICTURES = 32
@@ -49,7 +49,8 @@ Pair = tuple[PausedForward, PausedForward]  # the original's, and the quantized 
 
 
 def _prompts(run: Run) -> Iterator[Prompt]:
-    if rows := [row for row in run.calibration.rows if isinstance(row, ShownRow)]:
+    shown = (row for row in run.calibration.rows if isinstance(row, ShownRow))
+    if rows := [row for row in shown if not isinstance(row, DrawnRow)]:  # Those are too few.
         return (row.prompt() for row in rows)
     if run.plan.effort.is_calibrated:
         run.progress.note("The tower is calibrated on drawn pictures. Give --calib real ones.")

@@ -56,6 +56,7 @@ class Tokens:
     longest_row: int
     held_out: int = _HELD_OUT_TOKENS
     scored_at_once: int = _OF_ONE_KIND
+    pixel_values: int = 0  # of the row that has most
 
     @classmethod
     def of(cls, calibration: Calibration, ranks: int = 1) -> "Tokens":
@@ -63,7 +64,8 @@ class Tokens:
         longest = max(map(positions_of, [*calibration.rows, *held_out]), default=1)
         own, held = (sum(map(positions_of, rows)) for rows in (calibration.rows, held_out))
         kinds = [sum(map(len, rows)) for rows in calibration.held_out.values()]
-        return cls(-(-own // ranks), longest, held, max(kinds, default=0))
+        pixels = max((row.pixel_values for row in calibration.media_rows), default=0)
+        return cls(-(-own // ranks), longest, held, max(kinds, default=0), pixels)
 
 
 class Footprint:
@@ -221,6 +223,17 @@ class Footprint:
         rest = sizes.pop(None, 0)
         return rest + sizes.get(first, 0), rest + sizes.get(last, 0)
 
+    def _tower_bytes(self) -> int:
+        """While a row's pictures go through it. What its config does not say is as SigLIP's."""
+        config, values = (
+            getattr(self._source.config, "vision_config", None),
+            self.tokens.pixel_values,
+        )
+        patches = values // (3 * count_in(config, "patch_size", 14) ** 2)
+        hidden = count_in(config, "hidden_size", 1152)
+        width = 6 * hidden + 2 * count_in(config, "intermediate_size", 4 * hidden)
+        return 4 * (2 * values + patches * width)
+
     def _outer_peak(self, chunking: Chunking) -> int:
         tensors = self._source.unrotated.tensors
         largest = max(tensors.values(), key=lambda info: info.bytes)
@@ -235,9 +248,8 @@ class Footprint:
         if table := self._plan.embeddings:
             solving = max(solving, head.peak_bytes(table, chunking))
             logits += math.prod(table.shape) + chunking.solver_bytes // ROUNDING_COPIES
-        return max(
-            at_start + max(largest.bytes + streams, solving), at_end + max(largest.bytes, logits)
-        )
+        entering = max(largest.bytes, self._tower_bytes()) + streams
+        return max(at_start + max(entering, solving), at_end + max(largest.bytes, logits))
 
     def _shard_bytes(self, block: BlockShape) -> int:
         plan = self._plan
