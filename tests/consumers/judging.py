@@ -10,19 +10,44 @@ from saliq.quantization.inspection import inspect
 from saliq.recipe.settings import Recipe
 from saliq.runtime.loading import SavedModel
 
-IDS = torch.randint(8, 200, (40,), generator=torch.Generator().manual_seed(1)).tolist()
+PROMPTS = torch.randint(8, 200, (32, 40), generator=torch.Generator().manual_seed(1)).tolist()
+IDS = PROMPTS[0]
 QUESTION = "What is the capital of France?"
 # bfloat16 alone moves these models by up to 0.03. Plain rounding to 4 bits moves them by 0.2.
 TOLERANCE = 0.05
+# Between the logits of two experts. bfloat16 tips the choice at 0.004, and the usual gap is 0.5.
+CLEAR_GAP = 0.03
+
+
+def reference(folder):
+    if SavedModel(folder).packed is None:
+        return SavedModel(folder).load(torch.float32, torch.device("cpu"))
+    return saliq.load(folder, torch.float32, "cpu")
 
 
 @torch.no_grad()
 def expected_logprobs(folder, ids=IDS):
-    if SavedModel(folder).packed is None:
-        model = SavedModel(folder).load(torch.float32, torch.device("cpu"))
-    else:
-        model = saliq.load(folder, torch.float32, "cpu")
-    return model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+    return reference(folder)(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
+
+
+@torch.no_grad()
+def untied_prompt(folder):
+    """For Llama 4, whose tokens cannot all take both experts: one where every choice is clear."""
+    model, gaps = reference(folder), []
+
+    def note_gap(_router, _inputs, scores_and_logits):
+        first, second = scores_and_logits[1].topk(2).values.T
+        gaps.append((first - second).min())
+
+    for name, module in model.named_modules():
+        if name.endswith(".router"):
+            module.register_forward_hook(note_gap)
+    for ids in PROMPTS:
+        gaps.clear()
+        model(torch.tensor([ids]))
+        if min(gaps) > CLEAR_GAP:
+            return ids
+    raise AssertionError("Every prompt has a token that is torn between two experts.")
 
 
 def distances(seen, expected):
@@ -33,14 +58,14 @@ def distances(seen, expected):
     return shares.sqrt().nan_to_num(torch.inf)
 
 
-def outcome(engine, folder, **options):
+def outcome(engine, folder, ids=IDS, **options):
     """`right`, `stops: <the error>` or `wrong: <how>`."""
-    seen = engine.observe(folder, IDS, **options)
+    seen = engine.observe(folder, ids, **options)
     if "error" in seen:
         return f"stops: {seen['error']}"
     if seen.get("missing"):
         return f"wrong: it made up {seen['missing'][0]}"
-    distance = distances(seen["logprobs"], expected_logprobs(folder)).square().mean().sqrt()
+    distance = distances(seen["logprobs"], expected_logprobs(folder, ids)).square().mean().sqrt()
     return "right" if distance < TOLERANCE else f"wrong: off by {distance:.3f}"
 
 

@@ -20,6 +20,7 @@ from consumers.judging import (
     expected_logprobs,
     mended,
     outcome,
+    untied_prompt,
     verdict,
 )
 from conversion.samples import CASES, edit_tensors, quantized
@@ -90,7 +91,8 @@ def recent_enough(request, vllm):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_result_of_no_flags(tmp_path, vllm, family):
     quantize(save_family(tmp_path / "source", family), tmp_path / "out", group_size=None)
-    assert outcome(vllm, tmp_path / "out") == "right"
+    ids = untied_prompt(tmp_path / "out") if family == "llama4_text" else IDS
+    assert outcome(vllm, tmp_path / "out", ids) == "right"
     assert verdict(tmp_path / "out", "vllm")["loads"]
 
 
