@@ -34,6 +34,10 @@ def test_the_users_text_is_all_that_is_calibrated_on(llava, tmp_path):
     assert "drawn" not in report["calibration"]["origin"]
 
 
+def test_awq_keeps_to_text(llava, tmp_path):
+    assert quantize(llava, tmp_path / "out", effort="awq")["calibration"]["origin"] == TEXT_ALONE
+
+
 def without_processor(folder, _):
     for name in ("preprocessor_config.json", "processor_config.json"):
         (folder / name).unlink()

@@ -61,6 +61,8 @@ def with_pictures(run: Run) -> Calibration:
     most = len(text.rows) // _ROWS_FOR_EACH
     if not most or run.calib is not None or run.vila:
         return text
+    if not run.plan.effort.input_feedback:  # Scales and clipping alone do worse with pictures.
+        return text
     if is_encoder_decoder(source.config) or not can_see(source.folder, run.trust_remote_code):
         return text
     pictures: list[DrawnRow] = []
