@@ -68,9 +68,9 @@ def block_microseconds(products, weights, rows, dtype, between=None):
     return replay_microseconds(run) / COPIES
 
 
-def in_turns(timers):
+def in_turns(timers, rest=REST_SECONDS):
     """The median of each timer's rounds."""
-    rounds = [[time.sleep(REST_SECONDS) or timer() for timer in timers] for _ in range(ROUNDS)]
+    rounds = [[time.sleep(rest) or timer() for timer in timers] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -1,73 +1,136 @@
-"""Microseconds on a GPU for the two grouped products of a layer of experts, beside PyTorch's.
+"""Microseconds on a GPU for a whole layer of experts: from the router to the weighted sum.
 
 python benchmarks/products_experts.py --tokens 1 16 256 2048
 
-Tokens choose their experts at random. Timing is as in products.py, in bfloat16.
+Tokens choose their experts at random. Timing is as in products_peers.py, in bfloat16. Marlin needs
+the `vllm` package, and has its kernels for routing and sorting too.
 """
 
 import argparse
 from functools import partial
 
 import torch
-from products import COPIES, ceilings, in_turns, print_row, random_weight, replay_microseconds
+from products import COPIES, ceilings, in_turns, print_row, random_weight
+from products_peers import attempt, block_microseconds
+from torch.nn import functional
 
 from saliq import kernels
+from saliq.engine.runners.fused.mixtures import FusedExperts
+from saliq.formats import bitstream
+from saliq.kernels.fused_ops import fused_ops_for
 
-# Experts, those that a token chooses, and the inputs and outputs of gate with up, and down.
-LAYERS = {
-    "Mixtral-8x7B": (8, 2, [(4096, 28672), (14336, 4096)]),
-    "Qwen3-30B-A3B": (128, 8, [(2048, 1536), (768, 2048)]),
-}
-GROUP = 128
-
-
-def stacks(experts, inputs, outputs):
-    weights = [random_weight(inputs, outputs, GROUP) for _ in range(experts)]
-    packed = kernels.stack([kernels.prepare(weight, weight.codes.device) for weight in weights])
-    return packed, torch.stack([weight.dequantize().bfloat16() for weight in weights])
+# Experts, those that a token chooses, and the hidden and intermediate sizes.
+LAYERS = {"Qwen3-30B-A3B": (128, 8, 2048, 768), "Mixtral-8x7B": (8, 2, 4096, 14336)}
+GROUP, DTYPE, CUDA = 128, torch.bfloat16, torch.device("cuda", 0)
 
 
-def random_bounds(tokens, experts, chosen):
-    choices = torch.rand(tokens, experts, device="cuda").topk(chosen).indices
-    counts = choices.flatten().bincount(minlength=experts)
-    return torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
+def by_saliq(router, chosen, gate_and_up, down):
+    ops = fused_ops_for(CUDA, DTYPE)
+    first, second = (
+        kernels.stack([kernels.prepare(w, CUDA) for w in each]) for each in (gate_and_up, down)
+    )
+    experts = FusedExperts(ops, ops.mixture, first, 0, second)
+
+    def layer(x):
+        shares, choices = ops.mixture.route(ops.mixture.score(x, router), chosen, True, DTYPE)
+        return experts(x, choices, shares)
+
+    return layer
 
 
-def microseconds(weights, bounds, bandwidth, rate):
-    """Ours, PyTorch's, and the floor."""
-    rows, used = bounds[-1].item(), bounds.diff().count_nonzero().item()
-    inputs = [torch.randn(rows, dense.shape[2], device="cuda").bfloat16() for _, dense in weights]
-    pairs, ends = list(zip(inputs, weights, strict=True)), bounds[1:].clone()
+def by_pytorch(router, chosen, *weights):
+    first, second = (torch.stack([w.dequantize().to(DTYPE) for w in each]) for each in weights)
+    later = torch.arange(1, len(router) + 1, device=CUDA)
 
-    def ours():
-        return [kernels.grouped_linear(x, packed, bounds) for x, (packed, _) in pairs]
+    def layer(x):
+        scores, choices = functional.linear(x, router).float().topk(chosen)
+        experts, order = choices.flatten().sort()
+        ends = torch.searchsorted(experts, later, out_int32=True)
+        gate, up = torch._grouped_mm(x[order // chosen], first.mT, ends).chunk(2, 1)
+        outputs = torch._grouped_mm(functional.silu(gate) * up, second.mT, ends)
+        by_token = outputs[order.argsort()].unflatten(0, choices.shape)
+        return (scores.softmax(1).to(DTYPE)[:, None] @ by_token)[:, 0]
 
-    def theirs():
-        return [torch._grouped_mm(x, dense.mT, ends) for x, (_, dense) in pairs]
+    return layer
 
-    for found, expected in zip(ours(), theirs(), strict=True):
-        if not (found - expected).norm() < 0.02 * expected.norm():
-            raise SystemExit(f"A grouped product is wrong at {rows} rows.")
-    size = used * sum(packed[0].tensors[0].nbytes for packed, _ in weights)
-    work = 2 * rows * sum(dense[0].numel() for _, dense in weights)
-    times = in_turns([partial(replay_microseconds, run) for run in (ours, theirs)])
-    return [time / COPIES for time in (*times, max(size / bandwidth, work / rate))]
+
+def by_marlin(router, chosen, *weights):
+    from vllm import _custom_ops as ops
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    def packed(weight):
+        inputs, outputs = weight.in_features, weight.out_features
+        steps, zeros = weight.steps.T.to(DTYPE).contiguous(), weight.zeros.T.int().contiguous()
+        words, no_order = bitstream.pack(weight.codes, 4).T.contiguous(), zeros.new_empty(0)
+        return (
+            ops.gptq_marlin_repack(words, no_order, inputs, outputs, 4),
+            marlin_utils.marlin_permute_scales(steps, inputs, outputs, GROUP),
+            marlin_utils.marlin_zero_points(zeros, len(zeros), outputs, 4),
+        )
+
+    (w1, s1, z1), (w2, s2, z2) = (
+        map(torch.stack, zip(*map(packed, each), strict=True)) for each in weights
+    )
+    workspace = marlin_utils.marlin_make_workspace_new(CUDA, 4)
+
+    def layer(x):
+        shares, choices, _ = fused_topk(x, functional.linear(x, router), chosen, True)
+        given = w1, w2, None, None, s1, s2, shares, choices, scalar_types.uint4.id
+        return fused_marlin_moe(x, *given, w1_zeros=z1, w2_zeros=z2, workspace=workspace)
+
+    return layer
+
+
+TOOLS = {"saliq": by_saliq, "Marlin": by_marlin, "PyTorch bfloat16": by_pytorch}
+
+
+def random_layer(experts, chosen, hidden, intermediate):
+    router = (torch.randn(experts, hidden, device=CUDA) / hidden**0.5).to(DTYPE)
+    shapes = (hidden, 2 * intermediate), (intermediate, hidden)
+    return router, chosen, *([random_weight(*s, GROUP) for _ in range(experts)] for s in shapes)
+
+
+def floor(tokens, experts, chosen, hidden, intermediate, bandwidth, rate):
+    used, weights = experts * (1 - (1 - chosen / experts) ** tokens), 3 * hidden * intermediate
+    return max(used * weights * (0.5 + 3 / GROUP) / bandwidth, 2 * tokens * chosen * weights / rate)
+
+
+def microseconds(made, tokens, hidden):
+    inputs = [torch.randn(tokens, hidden, device=CUDA).to(DTYPE) for _ in range(4 * COPIES)]
+    expected = made["PyTorch bfloat16"][0](inputs[0]).float()
+    for name, layers in made.items():
+        # A token that is torn between two experts may go either way.
+        errors = (layers[0](inputs[0]) - expected).norm(dim=1) / expected.norm(dim=1)
+        if not errors.median() < 0.03:
+            raise SystemExit(f"{name} is wrong at {tokens} tokens.")
+    separator = torch.zeros(1, device=CUDA).neg_
+    each = [[lambda x: None] * COPIES, *made.values()]
+    alone, *times = in_turns(
+        [partial(block_microseconds, 4 * own, inputs, separator) for own in each], 0.05
+    )
+    return [(time - alone) / 4 for time in times]
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 256, 2048])
+    parser.add_argument("--layer", choices=LAYERS, default="Qwen3-30B-A3B")
     options = parser.parse_args(arguments)
-    limits = ceilings()
-    print_row("saliq / PyTorch / floor", options.tokens)
+    sizes, limits, made = LAYERS[options.layer], ceilings(), {}
+    layers = [random_layer(*sizes) for _ in range(COPIES)]
+    for name, make in TOOLS.items():
+        if own := attempt(lambda make=make: [make(*layer) for layer in layers], {}, name):
+            made[name] = own
+    columns = [
+        [*microseconds(made, n, sizes[2]), floor(n, *sizes, *limits)] for n in options.tokens
+    ]
+    print_row("Tokens", options.tokens)
     print_row("---", ["---"] * len(options.tokens))
-    for name, (experts, chosen, shapes) in LAYERS.items():
-        weights = [stacks(experts, *shape) for shape in shapes * COPIES]
-        cells = [
-            microseconds(weights, random_bounds(tokens, experts, chosen), *limits)
-            for tokens in options.tokens
-        ]
-        print_row(name, [" / ".join(f"{time:.0f}" for time in cell) for cell in cells])
+    for name, times in zip((*made, "The floor"), zip(*columns, strict=True), strict=True):
+        print_row(name, [f"{time:.1f}" for time in times])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import json
 import traceback
 from functools import cache, partial
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import torch
@@ -37,7 +38,7 @@ from saliq.kernels import dequant_matmul
 from saliq.kernels.choice import choose_expand
 from saliq.kernels.cuda import products as cuda_products
 from saliq.kernels.cuda import tuning
-from saliq.kernels.cuda.tilings import Chip, Mma
+from saliq.kernels.cuda.tilings import Chip
 from saliq.kernels.spec import MatmulSpec
 
 PACKAGES = ("torch", "triton", "vllm", "humming-kernels")
@@ -45,19 +46,29 @@ LARGEST_ERROR = 0.01
 A100_SHARED_BYTES = 166912
 
 
-class AmpereMma(Mma):
-    """Takes the source's branches for Ampere, which do without Hopper's copy engine."""
-
-    def macros(self, spec):
-        return super().macros(spec) | {"__CUDA_ARCH__": 800}
-
-
 class AmpereChip(Chip):
     """Is tuned and launched as an A100, but gets code that this GPU can load."""
+
+    # It takes the source's branches for Ampere, which do without Hopper's copy engine.
+    macros: ClassVar = {"__CUDA_ARCH__": 800}
 
     @property
     def architecture(self):
         return "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
+def ampere_chip():
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    return AmpereChip((8, 0), processors, A100_SHARED_BYTES)
+
+
+def product_on(chip, spec, tiling):
+    macros = tiling.macros(spec) | getattr(chip, "macros", {})
+    with (
+        mock.patch.object(cuda_products, "chip_of", lambda _: chip),
+        mock.patch.object(type(tiling), "macros", lambda *_: macros),
+    ):
+        return cuda_products.product(spec, tiling)
 
 
 def forced_product(build, weight, dtype):
@@ -66,15 +77,8 @@ def forced_product(build, weight, dtype):
     return lambda x: multiply(len(x))(x, packed, None)
 
 
-def build_mma(spec):
-    chip = cuda_products.chip_of(spec.device)
-    return cuda_products.product(spec, tuning._mma(spec, chip))
-
-
-def build_ampere_mma(spec):
-    chip = AmpereChip((8, 0), cuda_products.chip_of(spec.device).processors, A100_SHARED_BYTES)
-    with mock.patch.object(cuda_products, "chip_of", return_value=chip):
-        return cuda_products.product(spec, AmpereMma(*tuning._mma(spec, chip)))
+def build_for_ampere(spec):
+    return product_on(ampere_chip(), spec, tuning.best(spec, ampere_chip()))
 
 
 def build_dequant(spec):
@@ -137,8 +141,7 @@ def humming_product(weight, dtype):
 
 KERNELS = {
     "saliq": saliq_product,
-    "saliq-mma": partial(forced_product, build_mma),
-    "saliq-mma-ampere": partial(forced_product, build_ampere_mma),
+    "saliq-ampere": partial(forced_product, build_for_ampere),
     "saliq-dequant": partial(forced_product, build_dequant),
     "cublas": dense_product,
     "marlin": marlin_product,

@@ -17,6 +17,7 @@ from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
 
 from saliq.core.devices import resolve_device
 from saliq.engine.prompt import Prompter
+from saliq.runtime.int8_tower import use_kernels
 from saliq.runtime.loading import SavedModel
 from saliq.vision.drawn import drawn_picture
 from saliq.vision.images import read_image
@@ -78,6 +79,8 @@ def measure_speed(device):
         floats = transformers.SiglipVisionModel(config).encoder.to(dtype).eval()
     ints = copy.deepcopy(floats)
     to_int8(ints)
+    if on_gpu:
+        use_kernels(ints, dtype)
     for tiles in (1, 8) if on_gpu else (1,):
         hidden = torch.randn(tiles, 1024, 1152, device=device, dtype=dtype)
         times = {

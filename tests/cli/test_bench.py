@@ -73,8 +73,10 @@ def test_the_kernels_are_checked_and_timed(small_weights, device):
     result = bench("--kernels", "--json", "--device", device)
     assert result.exit_code == 0, result.output
     trials = json.loads(result.stdout)["trials"]
-    chosen = [(trial["bits"], trial["rows"]) for trial in trials if trial["is_chosen"]]
-    assert sorted(chosen) == [(bits, rows) for bits in (2, 3, 4, 5, 6, 8) for rows in (1, 70)]
+    chosen = [(trial["scheme"], trial["rows"]) for trial in trials if trial["is_chosen"]]
+    schemes = [f"int{bits}" for bits in (4, 2, 3, 5, 6, 8)]
+    schemes += ["nvfp4a16", "mxfp4", "fp8", "w8a8", "w4afp8"] * (device == "cuda")
+    assert chosen == [(scheme, rows) for scheme in schemes for rows in (1, 70)]
     for trial in trials:
         assert trial["kernel"] != "portable" and trial["microseconds"] > 0
         assert 0 < trial["error"] < TOLERANCE

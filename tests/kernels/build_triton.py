@@ -1,28 +1,27 @@
-"""Compiles the Triton kernels that unpack each of the given widths, for a GPU that is not here.
+"""Compiles the Triton kernels that unpack records and round inputs, for a GPU that is not here.
 
 A process of its own, since the tests' Triton only interprets, and accepts what would not compile.
 """
-
-import sys
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from saliq.kernels.triton import few_rows, matmul
+from saliq.kernels.triton import matmul, rounding
 
-POINTERS = {"codes": "*i32", "words": "*i32", "bounds": "*i32", "zeros": "*u8"}
-POINTERS |= dict.fromkeys(("x", "steps", "bias", "result", "dense"), "*fp16")
+POINTERS = {"records": "*u8", "divisors": "*fp32", "row_steps": "*fp32", "global_scale": "fp32"}
+POINTERS |= dict.fromkeys(("x", "out", "dense"), "*fp16")
 
 
-def built(kernel, **constants):
-    kinds = POINTERS | dict.fromkeys(constants, "constexpr")
+def build(kernel, pointers=(), **constants):
+    kinds = POINTERS | dict(pointers) | dict.fromkeys(constants, "constexpr")
     signature = {name: kinds.get(name, "i32") for name in kernel.arg_names}
     source = ASTSource(kernel, signature, constants)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+    print(triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"][1:4].decode())
 
 
-for bits in map(int, sys.argv[1:]):
-    rows = built(few_rows._product, STRIPS=1, BLOCKS=8, EXPERTS=8, GROUP=128, BITS=bits)
-    dense = built(matmul._expand, BITS=bits, SPAN=128, BFLOAT_STEPS=False)
-    print(bits, rows[1:4].decode(), dense[1:4].decode())
+INTEGERS = {"divisors": None, "IS_FLOAT": False, "SPAN": 128, "STEP_BYTES": 2}
+build(matmul._expand, BITS=3, BFLOAT_STEPS=True, **INTEGERS)
+build(matmul._expand, BITS=4, IS_FLOAT=True, SPAN=16, STEP_BYTES=1, BFLOAT_STEPS=False)
+build(rounding._round, {"out": "*fp8e4nv"}, KIND=1, GROUPS=1, GROUP=512, OVERLAPS=True)
+build(rounding._round, row_steps=None, KIND=2, GROUPS=8, GROUP=16, OVERLAPS=False)

@@ -1,4 +1,4 @@
-"""Products at other widths than 4: in C, in Triton (interpreted without a GPU), and in PyTorch."""
+"""Products at other widths than 4: by whichever kernel is chosen."""
 
 import pytest
 import torch
@@ -6,10 +6,9 @@ import torch
 from saliq import kernels
 from saliq.kernels import choice
 from saliq.kernels.cpu import matmul
-from saliq.kernels.spec import MatmulSpec
 
 from . import reference
-from .reference import BFLOAT, DEVICES, FLOAT, GPU, HALF, assert_matches, random_weight
+from .reference import BFLOAT, DEVICES, FLOAT, HALF, assert_matches, random_weight
 
 pytestmark = pytest.mark.parametrize("bits", [2, 3, 5, 6, 8])
 CPU = torch.device("cpu")
@@ -51,23 +50,3 @@ def test_only_narrow_codes_meet_rounded_inputs(bits):
         x[-1, -5] *= 50
         tolerance = 0.012 if rounds else None
         assert_matches(kernels.linear(x, packed), reference.product(x, weight), FLOAT, tolerance)
-
-
-def test_triton(bits):
-    pytest.importorskip("triton")
-    from saliq.kernels.triton import few_rows, matmul
-
-    device = torch.device("cuda" if GPU else "cpu")
-    weights = [random_weight(72, 288, 96, device=device, bits=bits) for _ in range(2)]
-    stack = kernels.stack([kernels.prepare(weight, device) for weight in weights])
-    assert torch.equal(matmul.expand(stack[1], FLOAT).double(), reference.dense(weights[1]))
-    x, bias = torch.randn(5, 288, device=device).half(), torch.randn(72, device=device)
-    bounds = [1, 2, 3]
-    by_rows = few_rows.tiling(MatmulSpec.of(stack[0], 2, HALF)) if bits == 3 else (4, 8)
-    for module, tiling in ((matmul, (16, 2)), (few_rows, by_rows)):
-        multiply = module.product(MatmulSpec.of(stack[0], 2, HALF), *tiling)
-        expected = reference.product(x[:2], weights[0], bias)
-        assert_matches(multiply(x[:2], stack[0], bias), expected, HALF)
-        multiply = module.product(MatmulSpec.of(stack.joined, 5, HALF, 2), *tiling)
-        actual = multiply(x, stack.joined, torch.tensor(bounds, device=device))
-        assert_matches(actual, reference.grouped_product(x, weights, bounds), HALF)

@@ -5,7 +5,7 @@ import torch
 
 from saliq import kernels
 from saliq.kernels.cuda import products
-from saliq.kernels.cuda.tilings import Mma, Wgmma
+from saliq.kernels.cuda.tilings import Mma, Tiled, Wgmma
 from saliq.kernels.spec import MatmulSpec
 
 from . import reference
@@ -18,6 +18,9 @@ TILINGS = [
     Mma(1, 2, 16, 3),
     Mma(4, 4, 4, 3),
     Mma(32, 4, 2, 2),
+    Tiled(32, 1, 2, 5),
+    Tiled(48, 4, 1, 2),
+    Tiled(128, 2, 1, 3),
     Wgmma(16, 1, 1, 8, 4, stages=2),
     Wgmma(32, 2, 1, 4, 2, split=3, stages=2),
     Wgmma(48, 1, 1, 4, 3, split=4, stages=2),
@@ -37,7 +40,7 @@ def build(packed, rows, dtype, tiling, experts=0):
     spec = MatmulSpec.of(packed, rows, dtype, experts)
     if tiling.launch(spec, chip).shared_bytes > chip.shared_bytes:
         pytest.skip("needs more shared memory")
-    if dtype == BFLOAT and chip.capability < (8, 0):
+    if (dtype == BFLOAT or isinstance(tiling, Tiled)) and chip.capability < (8, 0):
         pytest.skip("needs Ampere")
     reference.poison_free_memory((rows, packed.out_features), dtype, CUDA)
     return products.product(spec, tiling)

@@ -9,7 +9,6 @@ import torch
 
 from saliq.core.cuda import compiler
 from saliq.core.errors import VariantError
-from saliq.kernels import layouts
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
 from saliq.kernels.spec import MatmulSpec
@@ -28,7 +27,7 @@ CHIPS = {
 
 
 def spec_of(rows, outputs=4096, inputs=4096, width=128, dtype=HALF, experts=0):
-    layout = next(iter(layouts.RECORD_STEPS))
+    layout = "records-uint4-float16"
     return MatmulSpec(
         torch.device("cuda"), HALF, layout, outputs, inputs, width, rows, dtype, experts
     )
@@ -72,7 +71,7 @@ def test_every_choice_fits_the_chip(name):
     for rows, size, width, experts in itertools.product(counts, sizes, [16, 32, 128], [0, 128]):
         spec = spec_of(rows, *size, width, experts=experts)
         if (tiling := tuning.best(spec, chip)) is None:
-            assert not chip.is_hopper and spec.typical_rows > tuning.MMA_ROWS
+            assert name == "T4" and spec.typical_rows > tuning.TURING_ROWS
             continue
         launch = tiling.launch(spec, chip)
         assert launch.shared_bytes <= chip.shared_bytes and 0 < launch.blocks < 2**31
@@ -94,7 +93,9 @@ def test_registers_hold_everything(cache, name):
         _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
         registers = int(re.search(r"Used (\d+) registers", log)[1])
-        assert tiling.least_registers <= registers <= 65536 // tiling.launch(spec, chip).threads
+        assert (
+            tiling.least_registers(spec) <= registers <= 65536 // tiling.launch(spec, chip).threads
+        )
 
 
 def test_source_that_does_not_compile_is_the_fault_of_its_variant(cache):

@@ -262,10 +262,13 @@ def test_a_mixtures_way_to_its_experts_and_back(setup, tokens, experts, top_k):
     assert torch.equal(rows, x[order // top_k])
     assert bounds.tolist() == [(ordered < expert).sum() for expert in range(experts + 1)]
     outputs = random(*rows.shape)
-    expected = (outputs.double()[order.argsort()].view(tokens, top_k, -1) * shares[..., None]).sum(
-        1
-    )
-    assert_near(ops.mixture.collect(outputs, places, shares), expected)
+    outputs[-1] = torch.nan  # The row of the pair that has no expert.
+    by_pair = outputs[order.argsort()]
+    expected = (by_pair.double().nan_to_num().view(tokens, top_k, -1) * shares[..., None]).sum(1)
+    assert_near(ops.mixture.collect(outputs, places, choices, shares, experts), expected)
+    assert_near(ops.mixture.collect(by_pair, None, choices, shares, experts), expected)
+    router = random(experts, 1030) / 30
+    assert_near(ops.mixture.score(x, router), x.double() @ router.double().T)
 
 
 @pytest.mark.parametrize(

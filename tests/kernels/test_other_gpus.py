@@ -9,7 +9,7 @@ from tiny import save_tiny, tiny_model
 
 from saliq.core import devices
 from saliq.core.errors import VariantError
-from saliq.kernels import choice, layouts
+from saliq.kernels import choice
 from saliq.kernels.cuda import products
 from saliq.kernels.spec import MatmulSpec
 from saliq.runtime.dtypes import default_dtype
@@ -37,7 +37,7 @@ def plug_in(monkeypatch):
 
 
 def spec(dtype, rows=1):
-    return MatmulSpec(GPU, HALF, next(iter(layouts.RECORD_STEPS)), 256, 256, 128, rows, dtype)
+    return MatmulSpec(GPU, HALF, "records-uint4-float16", 256, 256, 128, rows, dtype)
 
 
 def toolchains(dtype):

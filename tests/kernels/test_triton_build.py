@@ -9,9 +9,9 @@ import pytest
 
 
 @pytest.mark.slow
-def test_each_way_of_splitting_codes_compiles(tmp_path):
+def test_unpacking_and_rounding_compile(tmp_path):
     pytest.importorskip("triton")
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("build_triton.py"), "2", "3", "5", "6"]
+    command = [sys.executable, Path(__file__).with_name("build_triton.py")]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert done.stdout.splitlines() == [f"{bits} ELF ELF" for bits in (2, 3, 5, 6)], done.stderr
+    assert done.stdout.splitlines() == ["ELF"] * 4, done.stderr

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from saliq.evaluation.kernel_check import Trial
 
 SCHEMA_VERSION = 1
-_LINE = "{:>4} {:>5}  {:<16}{:>8}{:>11}{:>9}  {}"
+_LINE = "{:<8} {:>5}  {:<16}{:>8}{:>11}{:>9}  {}"
 
 
 def _line(trial: "Trial") -> str:
@@ -24,7 +24,7 @@ def _line(trial: "Trial") -> str:
         time = f"{trial.microseconds:,.1f}"
         gain = f"{trial.float_microseconds / trial.microseconds:.2f}x"
     note = f"FAILED: {trial.fault}" if trial.fault else "" if trial.is_chosen else "fallback"
-    return _LINE.format(trial.bits, trial.rows, trial.kernel, error, time, gain, note).rstrip()
+    return _LINE.format(trial.scheme, trial.rows, trial.kernel, error, time, gain, note).rstrip()
 
 
 def _as_json(trial: "Trial") -> dict[str, object]:
@@ -50,7 +50,7 @@ def bench_kernels(device: str, dtype: str, threads: int | None, as_json: bool) -
     head["weight"] = f"{workload.size} x {workload.size}"
     if not as_json:
         show((name.capitalize(), text) for name, text in head.items())
-        print("\n" + _LINE.format("Bits", "Rows", "Kernel", "Error", "Time, us", "vs float", ""))
+        print("\n" + _LINE.format("Weights", "Rows", "Kernel", "Error", "Time, us", "vs float", ""))
     for trial in trials(place, activations, workload):
         done.append(trial)
         if not as_json:  # At once, since a fault on a GPU may end the process.

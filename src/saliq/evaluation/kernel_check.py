@@ -13,12 +13,17 @@ from torch.nn import functional
 
 from saliq.core.errors import first_line
 from saliq.core.version import __version__
-from saliq.kernels import bit_widths, choice
+from saliq.kernels import choice, input_rounding
 from saliq.kernels.spec import Kernel, MatmulSpec
 from saliq.kernels.weight import KernelWeight, prepare, stack
+from saliq.schemes import WIDTHS
+from saliq.schemes.minifloat import E4M3
+from saliq.schemes.named import SCHEMES
 from saliq.schemes.weight import QuantizedWeight
 
-WIDTHS = (4, *bit_widths.LAYOUTS)
+INTEGERS = {f"int{bits}": bits for bits in sorted(WIDTHS, key=lambda bits: bits != 4)}
+# Those that have kernels on a GPU, one for each kind of weight.
+GPU_SCHEMES = ("nvfp4a16", "mxfp4", "fp8", "w8a8", "w4afp8")
 GROUP_SIZE = 128
 # Outputs and inputs that fill no tile.
 _ODD_SHAPE = (203, 3 * GROUP_SIZE)
@@ -43,6 +48,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Trial:
+    scheme: str
     bits: int
     rows: int
     kernel: str
@@ -53,11 +59,18 @@ class Trial:
     fault: str | None = None
 
 
-def random_weight(outputs: int, inputs: int, bits: int, device: torch.device) -> QuantizedWeight:
-    groups = (outputs, inputs // GROUP_SIZE)
+def random_weight(outputs: int, inputs: int, scheme: str, device: torch.device) -> QuantizedWeight:
+    named = None if scheme in INTEGERS else SCHEMES[scheme]
+    bits = named.bits if named else INTEGERS[scheme]
+    groups = (outputs, inputs // (named.group_width(inputs) if named else GROUP_SIZE))
     draw = partial(torch.randint, 1 << bits, dtype=torch.uint8, device=device)
     steps = (1 + torch.rand(groups, device=device)) / (32 << bits)
-    return QuantizedWeight(draw((outputs, inputs)), steps.half(), draw(groups), bits)
+    if named is None:
+        return QuantizedWeight(draw((outputs, inputs)), steps.half(), draw(groups), bits)
+    zeros = torch.full_like(steps, 0 if named.elements else named.middle_code, dtype=torch.uint8)
+    spread = torch.randn(outputs, inputs, device=device).mul_(2 ** (bits / 4 * 3 - 2))
+    codes, steps = named.nearest(spread, zeros[:1, :1]), E4M3.rounded(steps * 2**16) / 2**16
+    return QuantizedWeight(codes, steps, zeros, bits, named.levels, 2**16, named.inputs)
 
 
 def replay_microseconds(run: Callable[[], object], replays: int = _REPLAYS) -> float:
@@ -92,14 +105,15 @@ def _microseconds(calls: Sequence[Callable[[], object]], device: torch.device) -
 
 
 def _error(actual: Tensor, x: Tensor, weight: QuantizedWeight) -> float:
+    x = x if weight.inputs is None else input_rounding.rounded(weight.inputs, x.float())
     expected = x.double() @ weight.dequantize().double().T
     errors = (actual.double() - expected).norm(dim=1) / expected.norm(dim=1)
     return float(errors.nan_to_num(torch.inf).max())
 
 
-def _errors_on_odd_shapes(name: str, bits: int, x: Tensor) -> Iterator[float]:
+def _errors_on_odd_shapes(name: str, scheme: str, x: Tensor) -> Iterator[float]:
     """Alone and as experts, as far as the kernel of this `name` takes them."""
-    weights = [random_weight(*_ODD_SHAPE, bits, x.device) for _ in range(_EXPERTS)]
+    weights = [random_weight(*_ODD_SHAPE, scheme, x.device) for _ in range(_EXPERTS)]
     packed, x = [prepare(w, x.device) for w in weights], x[:, : _ODD_SHAPE[1]].contiguous()
     for kernel in choice.built(MatmulSpec.of(packed[0], len(x), x.dtype)):
         if kernel.name == name:
@@ -118,7 +132,7 @@ def _tried(
 ) -> Trial:
     try:
         errors = [_error(kernel.multiply(x, copies[0], None), x, weight)]
-        errors += _errors_on_odd_shapes(kernel.name, weight.bits, x)
+        errors += _errors_on_odd_shapes(kernel.name, trial.scheme, x)
         if max(errors) > TOLERANCE:
             return replace(trial, error=max(errors), fault="wrong results")
         calls = [partial(kernel.multiply, x, packed, None) for packed in copies]
@@ -135,13 +149,13 @@ def trials(device: torch.device, dtype: torch.dtype, workload: Workload) -> Iter
         calls = [partial(functional.linear, x, weight) for weight in floats]
         float_times[len(x)] = _microseconds(calls, device)
     del floats, calls
-    for bits in WIDTHS:
-        weight = random_weight(size, size, bits, device)
+    for scheme in (*INTEGERS, *(GPU_SCHEMES if device.type == "cuda" else ())):
+        weight = random_weight(size, size, scheme, device)
         copies = [prepare(weight, device) for _ in range(workload.copies)]
         for x in inputs:
-            kernels = list(choice.built(MatmulSpec.of(copies[0], len(x), dtype)))
-            for place, kernel in enumerate(kernels or [choice.PORTABLE]):
-                trial = Trial(bits, len(x), kernel.name, is_chosen=place == 0)
+            spec = MatmulSpec.of(copies[0], len(x), dtype)
+            for place, kernel in enumerate(list(choice.built(spec)) or [choice.choose(spec)]):
+                trial = Trial(scheme, weight.bits, len(x), kernel.name, is_chosen=place == 0)
                 trial = replace(trial, float_microseconds=float_times[len(x)])
                 yield _tried(trial, kernel, x, weight, copies)
 

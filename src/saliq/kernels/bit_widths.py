@@ -1,4 +1,4 @@
-"""The `interleaved` layout for codes of any width but 4. CPUs and GPUs both read it.
+"""The `interleaved` layout for codes of any width but 4.
 
     words  int32 [panel, strip, blocks * bits, 16]    a block is 32 inputs, in `bits` words
 

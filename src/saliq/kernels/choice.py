@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from saliq.core.devices import warn_of_slow_bfloat16
 from saliq.core.errors import VariantError, first_line
-from saliq.kernels import bit_widths, dequant_matmul
+from saliq.kernels import dequant_matmul, input_rounding, records
 from saliq.kernels.cpu import amx
 from saliq.kernels.cpu import matmul as cpu_matmul
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Tiling
-from saliq.kernels.layouts import CHUNK, INTERLEAVED, PANEL, RECORD_STEPS
+from saliq.kernels.layouts import PANEL
 from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec
-from saliq.kernels.weight import prepare
+from saliq.kernels.weight import KernelWeight, prepare
 from saliq.schemes.weight import QuantizedWeight
 
 logger = logging.getLogger(__name__)
@@ -32,16 +33,14 @@ _broken: set[str] = set()
 
 # Past these rows, expanding the weight for cuBLAS beats Triton's fused product.
 TRITON_ROWS = 64
-# Up to these, widths without a CUDA kernel are multiplied a row at a time.
-SINGLE_ROWS = 2
 
 
 def _candidates(spec: MatmulSpec) -> Iterator[Candidate]:
-    yield from amx.candidates(spec)
-    if spec.layout not in RECORD_STEPS and spec.device.type == "cpu":
+    if spec.layout in records.LAYOUTS:
+        yield from _gpu_candidates(spec) if spec.device.type == "cuda" else ()
+    elif spec.device.type == "cpu" and spec.fusion is None:
+        yield from amx.candidates(spec)
         yield from cpu_matmul.candidates(spec)
-    elif spec.layout != INTERLEAVED and spec.device.type == "cuda":
-        yield from _gpu_candidates(spec)
 
 
 @functools.cache
@@ -68,12 +67,23 @@ def built(spec: MatmulSpec) -> Iterator[Kernel]:
                 first_line(error),
             )
         else:
-            yield kernel
+            yield _after_rounding(kernel, spec)
+
+
+def _after_rounding(kernel: Kernel, spec: MatmulSpec) -> Kernel:
+    if spec.inputs is None or kernel.rounds_inputs:
+        return kernel
+
+    def multiply(x: Tensor, weight: KernelWeight, extra: Tensor | None) -> Tensor:
+        assert weight.inputs is not None
+        return kernel.multiply(input_rounding.rounded(weight.inputs, x), weight, extra)
+
+    return kernel._replace(multiply=multiply, rounds_inputs=True)
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(spec: MatmulSpec) -> Kernel:
-    kernel = next(built(spec), PORTABLE)
+    kernel = next(built(spec), None) or _after_rounding(PORTABLE, spec)
     logger.debug("%s runs %s", spec, kernel.name)
     return kernel
 
@@ -85,27 +95,26 @@ def choose_expand(spec: MatmulSpec) -> Expand:
 
 
 def _cuda(spec: MatmulSpec, tiling: Tiling) -> Kernel:
-    return Kernel(f"cuda-{tiling.name}", products.product(spec, tiling), takes_experts=True)
+    name = f"cuda-{tiling.name}" + ("-8bit" if tiling.takes_bytes else "")
+    multiply = products.product(spec, tiling)
+    return Kernel(name, multiply, takes_experts=True, rounds_inputs=tiling.takes_bytes)
 
 
 @functools.cache
-def _try_triton(device: torch.device, bits: int = 4) -> None:
+def _try_triton(device: torch.device) -> None:
     """Triton builds at the first launch, which is too late to choose another kernel."""
     from saliq.kernels.triton import matmul
 
-    codes = torch.zeros(PANEL, CHUNK, dtype=torch.uint8, device=device)
-    weight = prepare(QuantizedWeight(codes, codes[:, :1].half(), codes[:, :1], bits), device)
+    codes = torch.zeros(PANEL, records.CHUNK, dtype=torch.uint8, device=device)
+    weight = prepare(QuantizedWeight(codes, codes[:, :1].half(), codes[:, :1]), device)
     matmul.expand(weight, torch.float16)
 
 
 def _triton(spec: MatmulSpec) -> Kernel:
-    _try_triton(spec.device, spec.bits)
-    from saliq.kernels.triton import few_rows, matmul
+    _try_triton(spec.device)
+    from saliq.kernels.triton import matmul
 
     chip, expand = products.chip_of(spec.device), matmul.expand
-    if spec.bits != 4 and spec.typical_rows <= SINGLE_ROWS:
-        multiply = few_rows.product(spec, *few_rows.tiling(spec))
-        return Kernel("triton-rows", multiply, expand, takes_experts=True)
     # Triton uses no tensor cores before Ampere.
     is_slow = chip.capability < (8, 0) or spec.rows > TRITON_ROWS
     if is_slow and not spec.experts:
@@ -119,8 +128,8 @@ def _gpu_candidates(spec: MatmulSpec) -> Iterator[Candidate]:
     if spec.dtype == torch.bfloat16 and chip.capability < (8, 0):
         warn_of_slow_bfloat16(spec.device)
         return
-    if spec.bits != 4 and spec.group_width % bit_widths.BLOCK:
-        return
-    if spec.bits == 4 and not torch.version.hip and (tiling := tuning.best(spec, chip)):
+    has_bytes = tuning.suits_bytes(spec, chip) and input_rounding.is_fused(spec.device)
+    if not torch.version.hip and (tiling := tuning.best(spec, chip, has_bytes)):
         yield Candidate("CUDA", partial(_cuda, spec, tiling))
-    yield Candidate("Triton", partial(_triton, spec))
+    if spec.fusion is None:
+        yield Candidate("Triton", partial(_triton, spec))

@@ -11,8 +11,10 @@ from torch import Tensor
 
 from saliq.core.torch_compat import is_observed
 from saliq.kernels import dequant_matmul
-from saliq.kernels.choice import choose, choose_expand
-from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.choice import PORTABLE, choose, choose_expand
+from saliq.kernels.input_rounding import straight_through
+from saliq.kernels.layouts import PANEL
+from saliq.kernels.spec import Fusion, MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight, WeightStack
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -49,6 +51,7 @@ def linear(x: Tensor, weight: KernelWeight, bias: Tensor | None = None) -> Tenso
     if bias is not None and bias.device != x.device:
         raise ValueError(f"The weight is on {x.device}, so the bias must be too.")
     if is_observed(x) or (bias is not None and is_observed(bias)):
+        x = x if weight.inputs is None else straight_through(weight.inputs, x)
         return torch.ops.saliq.linear.default(x, bias, weight.tensors, *weight.description, False)
     return _multiply(x, weight, bias)
 
@@ -56,6 +59,16 @@ def linear(x: Tensor, weight: KernelWeight, bias: Tensor | None = None) -> Tenso
 def kernel_name(weight: KernelWeight, rows: int, dtype: torch.dtype) -> str:
     """The kernel that `linear` runs for `rows` rows of `dtype`. Builds it if need be."""
     return choose(MatmulSpec.of(weight, max(rows, 1), dtype)).name
+
+
+def fused_product(
+    weight: KernelWeight, rows: int, dtype: torch.dtype, fusion: Fusion, experts: int = 0
+) -> Multiply | None:
+    """`None` where no kernel does it. Neither autograd nor the compiler sees what it returns."""
+    if not rows or (fusion.activation is not None and weight.out_features % (2 * PANEL)):
+        return None
+    kernel = choose(MatmulSpec.of(weight, rows, dtype, experts)._replace(fusion=fusion))
+    return None if kernel.name == PORTABLE.name else kernel.multiply
 
 
 def _multiply(x: Tensor, weight: KernelWeight, bias: Tensor | None) -> Tensor:
@@ -118,6 +131,7 @@ def grouped_linear(x: Tensor, weights: WeightStack, bounds: Tensor) -> Tensor:
         return _one_by_one(x, weights, bounds)
     if not is_observed(x):
         return _multiply_grouped(x, weights, bounds)
+    x = x if joined.inputs is None else straight_through(joined.inputs, x)
     return torch.ops.saliq.grouped_linear.default(x, bounds, joined.tensors, *joined.description)
 
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from saliq.kernels import bit_widths, layouts
-from saliq.kernels.weight import KernelWeight
+from saliq.kernels import layouts, records
+from saliq.kernels.weight import KernelWeight, bits_of
+from saliq.schemes.inputs import InputScheme
 
-# Takes `[..., in]`, the weight, and the bias or the experts' bounds. The result is never a view,
+# Takes `[..., in]`, the weight, and the bias or the experts' routes. The result is never a view,
 # which autograd would forbid LoRA layers to change in place.
 Multiply = Callable[[Tensor, KernelWeight, Tensor | None], Tensor]
 # Gives the dense `[out, in]`.
@@ -40,11 +41,23 @@ class Kernel(NamedTuple):
     multiply: Multiply
     expand: Expand | None = None
     takes_experts: bool = False
+    rounds_inputs: bool = False
 
 
 class Candidate(NamedTuple):
     toolchain: str
     build: Callable[[], Kernel]
+
+
+class Fusion(NamedTuple):
+    """What a CUDA kernel does beyond the product. Rows that no expert gets are left unwritten."""
+
+    # The place in `ACTIVATIONS` of what the first half of the outputs gates the second with.
+    activation: int | None = None
+    # Unless it is 0, the routes are each row's expert, as int64, and so many rows share an input.
+    repeats: int = 0
+    # An earlier product has read these routes, so weights can be fetched while that one runs.
+    routes_are_settled: bool = False
 
 
 class MatmulSpec(NamedTuple):
@@ -60,19 +73,23 @@ class MatmulSpec(NamedTuple):
     dtype: torch.dtype
     experts: int = 0  # none for an ordinary product
     exact: bool = False
+    inputs: InputScheme | None = None
+    fusion: Fusion | None = None
 
     @classmethod
     def of(
         cls, weight: KernelWeight, rows: int, dtype: torch.dtype, experts: int = 0
     ) -> "MatmulSpec":
-        device = weight.tensors[0].device
-        return cls(
-            device, weight.step_dtype, *weight.description, rows, dtype, experts, _exact.get()
-        )
+        described = weight.tensors[0].device, weight.step_dtype, *weight.description
+        return cls(*described, rows, dtype, experts, _exact.get(), weight.inputs)
 
     @property
     def bits(self) -> int:
-        return bit_widths.BITS.get(self.layout, 4)
+        return bits_of(self.layout)
+
+    @property
+    def repeats(self) -> int:
+        return self.fusion.repeats if self.fusion else 0
 
     @property
     def panels(self) -> int:
@@ -80,16 +97,16 @@ class MatmulSpec(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return -(-self.in_features // layouts.CHUNK)
+        return -(-self.in_features // records.CHUNK)
 
     @property
     def span(self) -> int:
-        return layouts.span(self.group_width, self.in_features)
+        return records.span(self.group_width, self.in_features)
 
     @property
     def typical_rows(self) -> int:
         """The rows that one weight meets: an expert's share, if they were spread evenly."""
-        return -(-self.rows // max(self.experts, 1))
+        return 1 if self.repeats else -(-self.rows // max(self.experts, 1))
 
     def row_tiles(self, height: int) -> int:
         """Enough tiles of `height` rows, however the rows fall among the experts."""

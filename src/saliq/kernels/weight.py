@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from saliq.kernels import bit_widths, layouts
+from saliq.kernels import bit_widths, layouts, records
 from saliq.kernels.cpu import huge_pages
-from saliq.kernels.layouts import INTERLEAVED, PANEL, RECORD_STEPS
-from saliq.schemes.weight import QuantizedWeight
-
-_RECORD_LAYOUTS = {dtype: name for name, dtype in RECORD_STEPS.items()}
+from saliq.kernels.layouts import INTERLEAVED, PANEL
+from saliq.schemes.inputs import InputScheme
+from saliq.schemes.weight import FloatLevels, QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -23,19 +22,27 @@ class KernelWeight:
     out_features: int
     in_features: int
     group_width: int
+    inputs: InputScheme | None = None  # how they are rounded
 
     @property
     def description(self) -> tuple[str, int, int, int]:
-        """Every field but the tensors, in order."""
+        """The fields between the tensors and the inputs, in order."""
         return self.layout, self.out_features, self.in_features, self.group_width
 
     @property
+    def kind(self) -> tuple[object, ...]:
+        """Weights of one kind can be multiplied as one."""
+        rounding = self.inputs, self.inputs and self.inputs.global_scale
+        return self.layout, self.in_features, self.group_width, self.step_dtype, *rounding
+
+    @property
     def step_dtype(self) -> torch.dtype:
-        return RECORD_STEPS.get(self.layout) or self.tensors[1].dtype
+        found = records.LAYOUTS.get(self.layout)
+        return found.step_dtype if found else self.tensors[1].dtype
 
     @property
     def bits(self) -> int:
-        return bit_widths.BITS.get(self.layout, 4)
+        return bits_of(self.layout)
 
     def restore(self) -> QuantizedWeight:
         """The weight that was prepared, exactly."""
@@ -44,16 +51,20 @@ class KernelWeight:
         elif self.layout in bit_widths.BITS:
             padded = bit_widths.unpack(self.tensors, self.in_features, self.bits)
         else:
-            padded = layouts.unpack_records(
-                self.tensors[0], self.step_dtype, self.in_features, self.group_width
-            )
-        return padded.rows(slice(self.out_features))
+            layout = records.LAYOUTS[self.layout]
+            padded = records.unpack(layout, self.tensors, self.in_features, self.group_width)
+        return replace(padded.rows(slice(self.out_features)), inputs=self.inputs)
 
     def outputs(self, start: int, stop: int) -> "KernelWeight":
         """A view of some outputs. `start` is a multiple of 64."""
         stop = min(stop, self.out_features)
         tensors = tuple(tensor[start // PANEL : -(-stop // PANEL)] for tensor in self.tensors)
-        return KernelWeight(tensors, self.layout, stop - start, self.in_features, self.group_width)
+        return replace(self, tensors=tensors, out_features=stop - start)
+
+
+def bits_of(layout: str) -> int:
+    found = records.LAYOUTS.get(layout)
+    return found.bits if found else bit_widths.BITS.get(layout, 4)
 
 
 def prepare(weight: QuantizedWeight, device: torch.device) -> KernelWeight:
@@ -61,16 +72,21 @@ def prepare(weight: QuantizedWeight, device: torch.device) -> KernelWeight:
     if weight.bits > 4 and weight.bits not in bit_widths.LAYOUTS:
         raise ValueError(f"The kernels hold codes of 8 or at most 6 bits, not {weight.bits}.")
     moved = weight.mapped(lambda tensor: tensor.to(device))
+    is_plain = weight.inputs is None and not isinstance(weight.levels, FloatLevels)
+    if (moved.codes.is_cuda or not is_plain) and records.can_hold(moved):
+        return prepare_records(moved)
+    if not is_plain:
+        raise ValueError(
+            "The kernels take small floats and rounded inputs only in groups that 8 divides."
+        )
     if layout := bit_widths.LAYOUTS.get(weight.bits):
         return KernelWeight(bit_widths.pack(moved), layout, *_shape(moved))
-    if moved.codes.is_cuda and moved.steps.dtype in _RECORD_LAYOUTS and moved.group_width % 8 == 0:
-        return prepare_records(moved)
     return KernelWeight(layouts.pack_interleaved(moved), INTERLEAVED, *_shape(moved))
 
 
 def prepare_records(weight: QuantizedWeight) -> KernelWeight:
-    layout = _RECORD_LAYOUTS[weight.steps.dtype]
-    return KernelWeight((layouts.pack_records(weight),), layout, *_shape(weight))
+    layout, tensors = records.pack(weight)
+    return KernelWeight(tensors, layout.name, *_shape(weight), weight.inputs)
 
 
 def _shape(weight: QuantizedWeight) -> tuple[int, int, int]:
@@ -83,9 +99,7 @@ def _concatenated(weights: Sequence[KernelWeight]) -> tuple[Tensor, ...]:
 
 def join(weights: Sequence[KernelWeight]) -> KernelWeight | None:
     """A copy with the outputs of `weights` in turn, or `None` if they do not fit together."""
-    kinds = {
-        (w.layout, w.in_features, w.group_width, w.step_dtype, w.tensors[0].device) for w in weights
-    }
+    kinds = {(weight.kind, weight.tensors[0].device) for weight in weights}
     if len(kinds) != 1 or any(weight.out_features % PANEL for weight in weights[:-1]):
         return None
     outputs = sum(weight.out_features for weight in weights)
@@ -109,6 +123,6 @@ class WeightStack:
 
 def stack(weights: Sequence[KernelWeight]) -> WeightStack:
     """Copy `weights` into one stack. To hold them once, keep its views in place of them."""
-    if len({(weight.description, weight.step_dtype) for weight in weights}) != 1:
+    if len({(weight.kind, weight.out_features) for weight in weights}) != 1:
         raise ValueError("A stack needs at least one weight, and all of one shape and layout.")
     return WeightStack(replace(weights[0], tensors=_concatenated(weights)), len(weights))

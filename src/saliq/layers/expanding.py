@@ -1,4 +1,4 @@
-"""The linear layer for schemes that have no kernels: it expands its weight at each call."""
+"""The linear layer for a scheme without kernels on its device: it expands its weight at each call."""
 
 from dataclasses import replace
 
@@ -6,12 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from saliq.core import torch_compat
 from saliq.formats import bitstream
-from saliq.layers.linear import PackedModule, QuantizedLinear, Store
+from saliq.hf.internals import rebind_dispatched_forward
+from saliq.kernels import records
+from saliq.kernels.input_rounding import straight_through
+from saliq.layers.linear import (
+    PackedLinear,
+    PackedModule,
+    QuantizedLinear,
+    Store,
+    in_narrowest_steps,
+)
 from saliq.schemes.weight import QuantizedWeight
 
 _STEP_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float16, torch.bfloat16)
 _WEIGHTS_AT_ONCE = 1 << 24
+KERNEL_DEVICES = ("cuda",)
 
 
 def _widened(steps: Tensor, global_scale: float) -> Tensor:
@@ -57,20 +68,26 @@ class ExpandingModule(PackedModule):
         return replace(self._form, codes=codes, steps=steps, zeros=zeros.expand(steps.shape))
 
     def restore(self, fetched: bool = True) -> QuantizedWeight:
-        weight = self._outputs(slice(None), fetched)
-        narrow = (weight.steps.to(dtype) for dtype in (torch.float16, torch.bfloat16))
-        exact = (steps for steps in narrow if torch.equal(steps.float(), weight.steps))
-        return replace(weight, steps=next(exact, weight.steps))
+        return in_narrowest_steps(self._outputs(slice(None), fetched))
 
 
 class ExpandingLinear(ExpandingModule, QuantizedLinear):  # type: ignore[override]
     """Rounds its inputs as its scheme says. It saves memory, and no time."""
 
+    def hold(
+        self, weight: QuantizedWeight, device: torch.device, store: Store | None = None
+    ) -> None:
+        """Where there are kernels for `weight`, this becomes a `PackedLinear`."""
+        has_kernels = torch.device(device).type in KERNEL_DEVICES and records.can_hold(weight)
+        if not (has_kernels and type(self) is ExpandingLinear):
+            return super().hold(weight, device, store)
+        torch_compat.become(self, PackedLinear, ())
+        rebind_dispatched_forward(self)
+        return self.hold(weight, device, store)
+
     def forward(self, x: Tensor) -> Tensor:
         if (scheme := self._form.inputs) is not None:
-            rounded = scheme.rounded(x.detach()).to(x.dtype)
-            # An adapter's gradient goes through the rounding as if it were not there.
-            x = rounded + (x - x.detach()) if x.requires_grad else rounded
+            x = straight_through(scheme, x)
         at_once, parts = max(1, _WEIGHTS_AT_ONCE // self.in_features), []
         for start in range(0, self.out_features, at_once):
             rows = slice(start, start + at_once)

@@ -34,7 +34,7 @@ def _stacked(linears: Sequence[Any], together: int, is_in_host: bool) -> _Stacke
         return None
     if any(linear.offloaded or linear.bias is not None for linear in linears):
         return None
-    if len({(linear.packed.description, linear.packed.step_dtype) for linear in linears}) > 1:
+    if len({(linear.packed.kind, linear.out_features) for linear in linears}) > 1:
         return None
     outputs = linears[0].out_features
     if together > 1 and outputs % PANEL:

@@ -25,6 +25,15 @@ _BUFFER = "packed_"
 MARKER = f"{_BUFFER}reserved"
 
 
+def in_narrowest_steps(weight: QuantizedWeight) -> QuantizedWeight:
+    """In 16 bits, if that loses nothing."""
+    if weight.steps.dtype != torch.float32:
+        return weight
+    narrow = (weight.steps.to(dtype) for dtype in (torch.float16, torch.bfloat16))
+    exact = (steps for steps in narrow if torch.equal(steps.float(), weight.steps))
+    return replace(weight, steps=next(exact, weight.steps))
+
+
 class PackedModule(nn.Module):
     """Holds its weight once, and packed. Its state dict is in `saved_as`.
 
@@ -141,14 +150,14 @@ class QuantizedLinear(PackedModule, nn.Linear):  # type: ignore[override]
 
 
 class KernelLinear(QuantizedLinear):
-    """Integer weights, as its device's kernels read them."""
+    """Its weight is as its device's kernels read it."""
 
     packed: kernels.KernelWeight
 
     def hold(
         self, weight: QuantizedWeight, device: torch.device, store: Store | None = None
     ) -> None:
-        packed = kernels.prepare(weight, device)
+        packed, self._global_scale = kernels.prepare(weight, device), weight.global_scale
         self._device, self.offloaded = packed.tensors[0].device, store is not None
         self.adopt(replace(packed, tensors=tuple(store(packed.tensors))) if store else packed)
 
@@ -161,7 +170,8 @@ class KernelLinear(QuantizedLinear):
         return kernels.linear(x, self._fetched() if self.offloaded else self.packed, self.bias)
 
     def restore(self, fetched: bool = True) -> QuantizedWeight:
-        return (self._fetched() if fetched else self.packed).restore()
+        weight = (self._fetched() if fetched else self.packed).restore()
+        return replace(in_narrowest_steps(weight), global_scale=self._global_scale)
 
     def extra_repr(self) -> str:
         if self._device.type == "meta":

@@ -26,6 +26,7 @@ from saliq.hf.auto_classes import auto_class
 from saliq.hf.config import read_config
 from saliq.hf.pretrained import load_pretrained
 from saliq.hf.tokenizer import read_tokenizer
+from saliq.layers.expanding import KERNEL_DEVICES
 from saliq.runtime.dtypes import default_dtype, parse_dtype, stored_dtype
 from saliq.runtime.offload import Offload
 from saliq.runtime.placement import DeviceMap, Placement
@@ -136,10 +137,14 @@ class SavedModel:
         model = self.load_folder(dtype, place)
         if self.vila is None:
             return model
+        from saliq.runtime.int8_tower import use_kernels
         from saliq.vision.vila.model import with_vision  # Image processors are slow to import.
 
         with explain_out_of_memory(f"loading {self.name}"):
-            return with_vision(model, self.vila, self.trust_remote_code)
+            whole = with_vision(model, self.vila, self.trust_remote_code)
+            if model.device.type in KERNEL_DEVICES:
+                use_kernels(whole, model.dtype)
+        return whole
 
     def load_folder(
         self, dtype: torch.dtype | None, place: torch.device | Placement, **options: Any

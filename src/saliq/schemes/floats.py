@@ -10,7 +10,7 @@ from torch import Tensor
 from saliq.schemes import PER_CHANNEL
 from saliq.schemes.base import Grid, Scheme, StepType
 from saliq.schemes.minifloat import E2M1, E4M3, Minifloat, global_scale_for, microscaling_steps
-from saliq.schemes.weight import QuantizedWeight
+from saliq.schemes.weight import FloatLevels, QuantizedWeight
 
 FP8_BLOCK = 128
 # Room for what channel scales and error feedback add: above the peak, and above the typical weight.
@@ -45,9 +45,6 @@ class FloatScheme(Scheme):
     def largest_level(self) -> float:
         return self.elements.largest
 
-    def levels(self, codes: Tensor, zeros: Tensor) -> Tensor:
-        return self.elements.levels(codes)
-
     def nearest(self, in_steps: Tensor, zeros: Tensor) -> Tensor:
         return self.elements.codes(in_steps.float())
 
@@ -78,6 +75,7 @@ class Fp8(FloatScheme):
     group_size: int = PER_CHANNEL
 
     elements = E4M3
+    levels = FloatLevels(E4M3)
     # Levels repeat in each octave, so these place a row's largest weights in every way.
     stretches = tuple(2 ** (count / 8) for count in range(8))
     step_dtype = torch.float16
@@ -96,6 +94,7 @@ class Fp8Block(FloatScheme):
     group_size: int = FP8_BLOCK
 
     elements = E4M3
+    levels = FloatLevels(E4M3)
     step_dtype = torch.float16
     gains_from_scales = False
     folds_octaves = True
@@ -115,6 +114,7 @@ class Fp4(FloatScheme):
     """E2M1. Its steps are too coarse to take up any fold but by a power of two."""
 
     elements = E2M1
+    levels = FloatLevels(E2M1)
     step_dtype = torch.bfloat16
     folds_octaves = True
 

@@ -7,10 +7,21 @@ import torch
 from torch import Tensor
 
 from saliq.schemes.inputs import InputScheme
+from saliq.schemes.minifloat import Minifloat
 
 
 def integer_levels(codes: Tensor, zeros: Tensor) -> Tensor:
     return codes.to(torch.float32).sub_(zeros)
+
+
+@dataclass(frozen=True)
+class FloatLevels:
+    """Codes are a small float's own bits."""
+
+    elements: Minifloat
+
+    def __call__(self, codes: Tensor, zeros: Tensor) -> Tensor:
+        return self.elements.levels(codes)
 
 
 @dataclass(frozen=True)

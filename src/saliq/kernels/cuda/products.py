@@ -10,13 +10,14 @@ from torch import Tensor
 
 from saliq.core.cuda import compiler, driver
 from saliq.core.errors import VariantError
-from saliq.kernels.cuda.tilings import Chip, Tiling, Wgmma
-from saliq.kernels.spec import MatmulSpec, Multiply
+from saliq.kernels.cuda.tilings import FLOAT_TYPES, Chip, Tiling, Wgmma
+from saliq.kernels.spec import Fusion, MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight
 
-# `Arguments` and `BiasType` in common.cuh.
-_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s5Q8i56x")
-_BIAS_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
+# `Arguments` in common.cuh.
+_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s7Q10i32x")
+_BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_HEADERS = ("common.cuh", "instructions.cuh", "records.cuh", "tiles.cuh")
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def chip_of(device: torch.device) -> Chip:
 
 def source_of(name: str, macros: dict[str, int | str]) -> str:
     folder = Path(__file__).parent
-    return compiler.with_macros(macros, folder / "common.cuh", folder / f"{name}.cu")
+    return compiler.with_macros(macros, *(folder / file for file in (*_HEADERS, f"{name}.cu")))
 
 
 @functools.cache
@@ -45,33 +46,51 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _in_bytes(x: Tensor, weight: KernelWeight) -> tuple[Tensor, Tensor]:
+    from saliq.kernels.triton import rounding
+
+    assert weight.inputs is not None
+    levels, row_steps = rounding.in_bytes(weight.inputs, x)
+    return levels.view(torch.int16), row_steps
+
+
 def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
     chip = chip_of(spec.device)
     function = _function(tiling.name, spec.device, *tiling.macros(spec).items())
-    if function.registers < tiling.least_registers:
+    if function.registers < tiling.least_registers(spec):
         raise VariantError(f"The compiler gave {tiling} only {function.registers} registers.")
     blocks, threads, shared_bytes, cluster, inbox = tiling.launch(spec, chip)
     may_start_early = chip.capability >= (9, 0)
     launch = function.launcher(blocks, threads, shared_bytes, cluster, may_start_early)
     rows, inputs, outputs = spec.rows, spec.in_features, spec.out_features
     sizes = (rows, inputs, outputs, spec.experts, spec.row_tiles(tiling.rows), tiling.stages)
-    has_map = isinstance(tiling, Wgmma)
+    has_map, takes_bytes = isinstance(tiling, Wgmma), tiling.takes_bytes
+    activation, repeats, routes_are_settled = spec.fusion or Fusion()
+    sizes_and_flags = (*sizes, inbox, repeats, routes_are_settled)
+    width = outputs if activation is None else outputs // 2
+    starts_as_zeros = spec.experts and spec.fusion is None
 
     def multiply(x: Tensor, weight: KernelWeight, extra: Tensor | None) -> Tensor:
-        x, records = _aligned(x), _aligned(weight.tensors[0])
-        result = (x.new_zeros if spec.experts else x.new_empty)((*x.shape[:-1], outputs))
-        bias = bounds = bias_type = 0
+        shape = (rows, width) if spec.experts else (*x.shape[:-1], width)
+        result = x.new_zeros(shape) if starts_as_zeros else x.new_empty(shape)
+        bias = routes = None
         if extra is not None and spec.experts:
-            extra = extra.int().contiguous()
-            bounds = extra.data_ptr()
+            routes = (extra.long() if repeats else extra.int()).contiguous()
         elif extra is not None:
-            extra = (extra if extra.dtype in _BIAS_TYPES else extra.float()).contiguous()
-            bias, bias_type = extra.data_ptr(), _BIAS_TYPES[extra.dtype]
-        address, described = x.data_ptr(), b""
+            bias = (extra if extra.dtype in _BIAS_DTYPES else extra.float()).contiguous()
+        x, row_steps = _in_bytes(x, weight) if takes_bytes else (_aligned(x), None)
+        records, divisors = (*map(_aligned, weight.tensors), None)[:2]
+        described = b""
         if has_map:
-            described = driver.tensor_map(function.device, address, rows, inputs, tiling.rows)
-        pointers = (address, records.data_ptr(), bias, bounds, result.data_ptr())
-        launch(_ARGUMENTS.pack(described, *pointers, bias_type, *sizes, inbox))
+            matrix = x.data_ptr(), rows, x.shape[-1]
+            described = driver.tensor_map(function.device, *matrix, tiling.rows)
+        pointers = map(_address, (x, row_steps, records, divisors, bias, routes, result))
+        bias_type = 0 if bias is None else FLOAT_TYPES[bias.dtype]
+        launch(_ARGUMENTS.pack(described, *pointers, bias_type, *sizes_and_flags))
         return result
 
     return multiply

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from saliq.kernels.layouts import CHUNK, CODE_BYTES, PANEL, SPAN_BYTES, STRIP
+from saliq.kernels.layouts import PANEL, STRIP
+from saliq.kernels.records import CHUNK, LAYOUTS
 from saliq.kernels.spec import MatmulSpec
 
 # Sizes in shared memory, as the kernels lay it out.
@@ -16,6 +17,8 @@ _RESERVED_BYTES = 1024
 _SEPARATE_INBOX_BYTES = 20 * 1024
 # By teams: the registers of a thread at the start, and then of a consumer and of the producer.
 _REGISTER_TRADES = {2: (168, 232, 40), 3: (128, 160, 32)}
+# `FloatType` in common.cuh.
+FLOAT_TYPES = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2, torch.float8_e4m3fn: 3}
 
 
 class Chip(NamedTuple):
@@ -32,6 +35,10 @@ class Chip(NamedTuple):
     def is_hopper(self) -> bool:
         return self.capability == (9, 0)
 
+    def bytes_for_each(self, blocks: int) -> int:
+        """Of shared memory, when so many blocks are on a multiprocessor."""
+        return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
+
 
 class Launch(NamedTuple):
     blocks: int
@@ -42,15 +49,21 @@ class Launch(NamedTuple):
 
 
 def _record_bytes(spec: MatmulSpec) -> int:
-    return CODE_BYTES + CHUNK // spec.span * SPAN_BYTES
+    return LAYOUTS[spec.layout].record_bytes(spec.span)
 
 
-def _common_macros(spec: MatmulSpec, rows: int) -> dict[str, int | str]:
+def _common_macros(spec: MatmulSpec, rows: int, takes_bytes: bool = False) -> dict[str, int | str]:
+    layout, activation = LAYOUTS[spec.layout], spec.fusion and spec.fusion.activation
     return {
         "BFLOAT": int(spec.dtype == torch.bfloat16),
-        "BFLOAT_STEPS": int(spec.step_dtype == torch.bfloat16),
+        "BYTE_INPUTS": int(takes_bytes),
+        "BITS": layout.bits,
+        "MANTISSA": layout.elements.mantissa if layout.elements else 0,
+        "HAS_ZEROS": int(layout.has_zeros),
+        "STEP_TYPE": FLOAT_TYPES[layout.step_dtype],
         "SPAN": spec.span,
-        "GROUPED": int(spec.experts > 0),
+        "ROUTING": "BY_CHOICES" if spec.repeats else "BY_BOUNDS" if spec.experts else "DENSE",
+        "GATE": 0 if activation is None else 1 + activation,
         "ROWS": rows,
     }
 
@@ -68,7 +81,10 @@ class Mma(NamedTuple):
         return "mma"
 
     @property
-    def least_registers(self) -> int:
+    def takes_bytes(self) -> bool:
+        return False
+
+    def least_registers(self, spec: MatmulSpec) -> int:
         return 0
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
@@ -81,57 +97,112 @@ class Mma(NamedTuple):
         return Launch(blocks, 32 * self.warps, self.warps * self.stages * (stage + _MBARRIER_BYTES))
 
 
+class Tiled(NamedTuple):
+    """See `tiled.cu`."""
+
+    rows: int
+    panels: int
+    resident: int = 1  # blocks that must fit on a multiprocessor together
+    stages: int = 0  # none until `filled`
+
+    @property
+    def name(self) -> str:
+        return "tiled"
+
+    @property
+    def takes_bytes(self) -> bool:
+        return False
+
+    def least_registers(self, spec: MatmulSpec) -> int:
+        return 0
+
+    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
+        own = {"PANELS": self.panels, "RESIDENT": self.resident, "STAGES": self.stages}
+        return _common_macros(spec, self.rows) | own
+
+    def _stage_bytes(self, spec: MatmulSpec) -> int:
+        return self.panels * PANEL // STRIP * _record_bytes(spec) + self.rows * _PADDED_ROW_BYTES
+
+    def filled(self, spec: MatmulSpec, chip: Chip) -> "Tiled":
+        """With as many stages as fit and are of use. The kernel needs two."""
+        fit = chip.bytes_for_each(self.resident) // self._stage_bytes(spec)
+        return self._replace(stages=max(2, min(fit, 8)))
+
+    def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
+        blocks = spec.row_tiles(self.rows) * -(-spec.panels // self.panels)
+        return Launch(blocks, 256, self.stages * self._stage_bytes(spec))
+
+
 class Wgmma(NamedTuple):
     """See `wgmma.cu`."""
 
     rows: int
     teams: int
     panels: int  # of each team
-    batch: int  # words rebuilt at a time
+    batch: int  # slices rebuilt at a time
     resident: int  # blocks that must fit on a multiprocessor together
     split: int = 1  # blocks that share a tile's inputs
     stages: int = 0  # none until `filled`
+    takes_bytes: bool = False  # 8-bit inputs, on the 8-bit tensor cores
 
     @property
     def name(self) -> str:
         return "wgmma"
 
-    @property
-    def _registers(self) -> tuple[int, int, int]:
-        is_short = self.resident == 1 and self.teams * self.panels * self.rows >= 384
+    def scales_sums(self, spec: MatmulSpec) -> bool:
+        if self.takes_bytes:
+            return spec.group_width < spec.in_features
+        return self.rows <= 32 and spec.span == CHUNK
+
+    def sums(self, spec: MatmulSpec) -> int:
+        """The registers that a thread needs for them."""
+        return self.panels * self.rows // (1 if self.scales_sums(spec) else 2)
+
+    def _registers(self, spec: MatmulSpec) -> tuple[int, int, int]:
+        is_short = self.resident == 1 and self.teams * self.sums(spec) >= 192
         return _REGISTER_TRADES[self.teams] if is_short else (0, 0, 0)
 
-    @property
-    def least_registers(self) -> int:
+    def least_registers(self, spec: MatmulSpec) -> int:
         """With fewer at the start, consumers would wait forever for the producer's."""
-        return self._registers[0]
+        return self._registers(spec)[0]
 
-    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
-        scales_sums = self.rows <= 32 and spec.span == CHUNK
-        # C++ cannot write out a list of operands whose length varies.
+    def _instruction(self, spec: MatmulSpec) -> dict[str, int | str]:
+        """C++ cannot write out a list of operands whose length varies."""
+        kind = "bf16" if spec.dtype == torch.bfloat16 else "f16"
+        types, ending, sum_type, constraint = f"k16.f32.{kind}.{kind}", ", 1, 1, 0", "float", "f"
+        if self.takes_bytes and spec.inputs and spec.inputs.elements:
+            types, ending = "k32.f32.e4m3.e4m3", ", 1, 1"
+        elif self.takes_bytes:
+            types, ending, sum_type, constraint = "k32.s32.s8.s8", "", "int", "r"
         count = self.rows // 2
         names = [f"%{index}" for index in range(count + 6)]
         groups = (", ".join(part) for part in (names[:count], names[count:-2], names[-2:]))
         operands = "{{{}}}, {{{}}}, {}".format(*groups)
-        return _common_macros(spec, self.rows) | {
+        return {
+            "WGMMA_INSTRUCTION": f'"m64n{self.rows}{types} {operands}{ending};"',
+            "WGMMA_SUM": sum_type,
+            "WGMMA_SUMS(sums)": ", ".join(f'"+{constraint}"(sums[{i}])' for i in range(count)),
+        }
+
+    def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
+        scales_sums, (_, consumer, producer) = self.scales_sums(spec), self._registers(spec)
+        own = {
             "TEAMS": self.teams,
             "PANELS": self.panels,
             "BATCH": self.batch if scales_sums else min(self.batch, 4),
             "SCALES_SUMS": int(scales_sums),
             "RESIDENT": self.resident,
-            "CONSUMER_REGISTERS": self._registers[1],
-            "PRODUCER_REGISTERS": self._registers[2],
-            "WGMMA_SHAPE": f'"m64n{self.rows}k16"',
-            "WGMMA_OPERANDS": f'"{operands}"',
-            "WGMMA_SUMS(sums)": ", ".join(f'"+f"(sums[{index}])' for index in range(count)),
+            "CONSUMER_REGISTERS": consumer,
+            "PRODUCER_REGISTERS": producer,
         }
+        return _common_macros(spec, self.rows, self.takes_bytes) | own | self._instruction(spec)
 
     def tiles(self, spec: MatmulSpec) -> int:
         return spec.row_tiles(self.rows) * -(-spec.panels // (self.teams * self.panels))
 
     def _stage_bytes(self, spec: MatmulSpec) -> int:
         strips = self.teams * self.panels * PANEL // STRIP
-        return 2 * CHUNK * self.rows + strips * _record_bytes(spec)
+        return (1 if self.takes_bytes else 2) * CHUNK * self.rows + strips * _record_bytes(spec)
 
     @property
     def _inbox_bytes(self) -> int:
@@ -146,7 +217,7 @@ class Wgmma(NamedTuple):
 
     def filled(self, spec: MatmulSpec, chip: Chip) -> "Wgmma":
         """With as many stages as fit and can be used. The kernel needs two."""
-        usable = (chip.shared_bytes + _RESERVED_BYTES) // self.resident - _RESERVED_BYTES
+        usable = chip.bytes_for_each(self.resident)
         fit = (usable - _BARRIER_BYTES - self._separate_bytes) // self._stage_bytes(spec)
         return self._replace(stages=max(2, min(fit, -(-spec.chunks // self.split), 16)))
 
@@ -155,10 +226,10 @@ class Wgmma(NamedTuple):
         blocks = tiles * self.split
         if self.split == 1:
             blocks = min(tiles, chip.processors * self.resident)
-        threads = 128 * self.teams + (128 if self.least_registers else 32)
+        threads = 128 * self.teams + (128 if self.least_registers(spec) else 32)
         inbox = _BARRIER_BYTES + (ring if self._separate_bytes else 0)
         shared_bytes = max(_BARRIER_BYTES + ring, inbox + self._inbox_bytes)
         return Launch(blocks, threads, shared_bytes, self.split, inbox)
 
 
-Tiling = Mma | Wgmma
+Tiling = Mma | Tiled | Wgmma

@@ -4,12 +4,18 @@ from statistics import NormalDist
 
 import torch
 
-from saliq.kernels.cuda.tilings import Chip, Mma, Tiling, Wgmma
+from saliq.kernels.cuda.tilings import Chip, Mma, Tiled, Tiling, Wgmma
+from saliq.kernels.input_rounding import WIDEST_FUSED_GROUP
+from saliq.kernels.records import CHUNK, LAYOUTS
 from saliq.kernels.spec import MatmulSpec
+from saliq.schemes.inputs import PER_TOKEN, Fp8Inputs, Int8Inputs
 
-# Without wgmma, expanding the weight for cuBLAS wins past these rows.
-MMA_ROWS = 128
-
+# Turing has only the kernel for few rows. Past these, expanding the weight for cuBLAS wins there.
+TURING_ROWS = 128
+# Up to these rows, that kernel is the fastest on Hopper, and on other chips.
+_HOPPER_FEW_ROWS, _FEW_ROWS = 8, 16
+# The levels and inputs that meet on the 8-bit tensor cores.
+_BYTE_PRODUCTS = {("fp", 8, Fp8Inputs), ("int", 4, Fp8Inputs), ("int", 8, Int8Inputs)}
 
 # The settings of `Wgmma` worth trying, without the split.
 _FAMILIES = (
@@ -35,11 +41,18 @@ _FAMILIES = (
     Wgmma(256, 2, 1, 4, 1),
 )
 _SPLITS = (1, 2, 3, 4, 6, 8)
+_TILED = (
+    *(Tiled(rows, panels) for rows in (32, 48, 64) for panels in (1, 2, 4)),
+    *(Tiled(rows, panels) for rows in (96, 128) for panels in (1, 2)),
+    *(Tiled(rows, panels, 2) for rows in (32, 48, 64) for panels in (1, 2)),
+)
 
 
 def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     wanted = spec.typical_rows
-    if spec.experts:  # Some get more than their share, and up to eight rows cost little more.
+    if (
+        spec.experts and not spec.repeats
+    ):  # Some get more than their share, and up to eight rows cost little more.
         wanted = max(wanted, min(4 * wanted, spec.rows, 8))
     rows = next((n for n in (1, 2, 4, 8, 16) if n >= wanted), 32)
     # The fewer panels each multiprocessor gets, the more warps must share one.
@@ -85,21 +98,62 @@ def _microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     return max(throughput, latency) * -(-spec.chunks // tiling.split) + waves * ending
 
 
-def _wgmma(spec: MatmulSpec, chip: Chip) -> Wgmma:
+def _has_registers(tiling: Wgmma, spec: MatmulSpec) -> bool:
+    """The families are made for one set of sums. 8-bit products in groups need two."""
+    if not (tiling.takes_bytes and tiling.scales_sums(spec)):
+        return True
+    return tiling.sums(spec) <= {1: 96 if tiling.resident == 2 else 48, 2: 192, 3: 96}[tiling.teams]
+
+
+def wgmma_choices(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> list[Wgmma]:
     rows = spec.typical_rows
     tilings = (
-        family._replace(split=split)
+        family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _FAMILIES
         if min(rows // 4, 64) <= family.rows < (4 if spec.experts else 2) * max(rows, 16)
         for split in _SPLITS
         if split == 1 or 2 * split <= spec.chunks
     )
-    return min(tilings, key=lambda t: _microseconds(t, spec, chip)).filled(spec, chip)
+    return [t for t in tilings if _fits(t, spec, chip) and _has_registers(t, spec)]
 
 
-def best(spec: MatmulSpec, chip: Chip) -> Tiling | None:
+def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip) -> bool:
+    return tiling.launch(spec, chip).shared_bytes <= chip.shared_bytes
+
+
+def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
+    """An estimate for the busiest multiprocessor."""
+    blocks = _busy_row_tiles(spec, tiling.rows) * -(-spec.panels // tiling.panels)
+    chunk = 0.1 + 0.001 * tiling.rows + tiling.panels * (0.03 + 0.0035 * tiling.rows)
+    return -(-blocks // chip.processors) * (chunk * spec.chunks + 3)
+
+
+def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
+    tilings = (family.filled(spec, chip) for family in _TILED)
+    return [tiling for tiling in tilings if _fits(tiling, spec, chip)]
+
+
+def suits_bytes(spec: MatmulSpec, chip: Chip) -> bool:
+    """Whether the inputs can stay 8-bit levels, with a step for each row."""
+    layout, inputs = LAYOUTS[spec.layout], spec.inputs
+    return (
+        chip.is_hopper
+        and (layout.levels, layout.bits, type(inputs)) in _BYTE_PRODUCTS
+        and getattr(inputs, "group_size", None) == PER_TOKEN
+        and spec.span == CHUNK
+        and spec.in_features <= WIDEST_FUSED_GROUP
+    )
+
+
+def best(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> Tiling | None:
+    """With `takes_bytes`, inputs stay 8-bit where there are enough rows to gain by it."""
     if spec.dtype == torch.float32 or spec.span < 16 or chip.capability < (7, 5):
         return None
-    if chip.is_hopper and spec.typical_rows > 8:
-        return _wgmma(spec, chip)
-    return _mma(spec, chip) if spec.typical_rows <= MMA_ROWS else None
+    if spec.typical_rows <= (_HOPPER_FEW_ROWS if chip.is_hopper else _FEW_ROWS):
+        return _mma(spec, chip)
+    if chip.is_hopper:
+        choices = wgmma_choices(spec, chip, takes_bytes)
+        return min(choices, key=lambda tiling: _microseconds(tiling, spec, chip))
+    if chip.capability >= (8, 0):
+        return min(tiled_choices(spec, chip), key=lambda t: _tiled_microseconds(t, spec, chip))
+    return _mma(spec, chip) if spec.typical_rows <= TURING_ROWS else None

@@ -1,22 +1,24 @@
 // The product for Hopper.
 //
 // One producer thread has the copy engine fill a ring of stages, each with one chunk of records and
-// of inputs. TEAMS warpgroups rebuild the weights of PANELS panels each in registers, BATCH words at
+// of inputs. TEAMS warpgroups rebuild the weights of PANELS panels each in registers, BATCH slices at
 // a time, while the tensor cores work on the batch before.
 //
 // A block either works through many tiles, or shares one with the rest of its cluster. Then each
 // takes a part of the inputs, and they add up their sums through each other's shared memory.
+//
+// Under BYTE_INPUTS, `x` holds 8-bit levels, and the weights' levels meet them on the 8-bit tensor cores.
 
 constexpr int TILE_PANELS = TEAMS * PANELS, CONSUMER_WARPS = 4 * TEAMS;
 constexpr int THREADS = 32 * CONSUMER_WARPS + (CONSUMER_REGISTERS ? 128 : 32);
-// The 128-byte swizzle takes 64 inputs at a time.
-constexpr int BOX_BYTES = ROWS * 128, INPUT_BYTES = 2 * BOX_BYTES;
+// The 128-byte swizzle takes that much of each row at a time. An instruction takes DEPTH slices.
+constexpr int BOXES = BYTE_INPUTS ? 1 : 2, DEPTH = 2 / BOXES;
+constexpr int BOX_BYTES = ROWS * 128, INPUT_BYTES = BOXES * BOX_BYTES;
 constexpr int CODES_BYTES = TILE_PANELS * PANEL_BYTES;
 constexpr int BARRIER_BYTES = 1024, FRAGMENT_BYTES = 512;
-// Tiles that run together come from this many row tiles, so that the L2 cache holds their inputs.
-constexpr int BAND = 16;
 
 typedef float Sums[PANELS][4 * FRAGMENTS];
+typedef WGMMA_SUM Parts[PANELS][4 * FRAGMENTS];
 
 // The ring ---------------------------------------------------------------------------------------
 
@@ -60,62 +62,48 @@ struct Share {
 
     // The host can only bound the experts' tiles. With the spare ones, blocks would get uneven work.
     INLINE void drop_spare_tiles(const Arguments &a, int lane) {
-        if (GROUPED) row_tiles = count_row_tiles(a, lane);
+        if (ROUTING != DENSE) row_tiles = count_row_tiles(a, lane);
     }
 
     INLINE int tiles() const { return panel_tiles * row_tiles; }
-};
 
-struct Tile {
-    Rows own;
-    int panel;
-
-    INLINE Tile(const Arguments &a, const Share &share, int index, int lane) {
-        const int top = index / (BAND * share.panel_tiles) * BAND, height = min(BAND, share.row_tiles - top);
-        const int within = index - top * share.panel_tiles;
-        own = find_rows(a, top + within % height, lane);
-        panel = within / height * TILE_PANELS;
-    }
+    INLINE Tile tile(const Arguments &a, int index, int lane) const { return {a, index, row_tiles, TILE_PANELS, lane}; }
 };
 
 // The producer -----------------------------------------------------------------------------------
 
 INLINE void fetch_records(const Arguments &a, const Ring &ring, const Tile &tile, int chunk) {
-    const int panels = divide_up(a.out_features, PANEL), chunks = divide_up(a.in_features, CHUNK);
     expect_bytes(ring.filled(), INPUT_BYTES + CODES_BYTES);
     UNROLLED for (int p = 0; p < TILE_PANELS; p++) {
-        // A tile that overhangs the weight repeats the last panel, and drops those results.
-        const int panel = tile.own.expert * panels + min(tile.panel + p, panels - 1);
-        const u8 *records = a.records + ((u64)panel * chunks + chunk) * PANEL_BYTES;
-        copy_in_bulk(ring.base + ring.records_offset() + p * PANEL_BYTES, records, PANEL_BYTES, ring.filled());
+        const u32 target = ring.base + ring.records_offset() + p * PANEL_BYTES;
+        copy_records<PANEL_BYTES>(a, target, tile.records(a, p) + chunk * PANEL_BYTES, ring.filled());
     }
 }
 
 // The copy engine supplies zeros beyond the last row and input.
 INLINE void fetch_inputs(const Arguments &a, const Ring &ring, const Tile &tile, int chunk) {
-    UNROLLED for (int half = 0; half < 2; half++)
+    UNROLLED for (int box = 0; box < BOXES; box++)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
                      "[%0], [%1, {%2, %3}], [%4];"
-                     :: "r"(ring.inputs() + half * BOX_BYTES), "l"(a.tensor_map),
-                        "r"(chunk * CHUNK + half * 64), "r"(tile.own.first), "r"(ring.filled()) : "memory");
+                     :: "r"(ring.inputs() + box * BOX_BYTES), "l"(a.tensor_map),
+                        "r"((chunk * BOXES + box) * 64), "r"(tile.own.first), "r"(ring.filled()) : "memory");
 }
 
 INLINE void produce(const Arguments &a, Share share, Ring ring, int lane) {
-    int early = 0;  // stages whose records are fetched before the inputs exist
-    if (!GROUPED && lane == 0) {
+    share.drop_spare_tiles(a, lane);
+    if (share.first_tile >= share.tiles()) return;
+    // So many stages have their records fetched before the inputs exist.
+    int early = min(ring.stages, share.end_chunk - share.first_chunk);
+    if (const Tile tile = share.tile(a, share.first_tile, lane); lane == 0) {
         asm volatile("prefetch.tensormap [%0];" :: "l"(a.tensor_map) : "memory");
-        const Tile tile(a, share, share.first_tile, lane);
-        early = min(ring.stages, share.end_chunk - share.first_chunk);
         for (Ring ahead = ring; ahead.stage < early; ahead.stage++)
             fetch_records(a, ahead, tile, share.first_chunk + ahead.stage);
         await_inputs();
         for (int i = 0; i < early; i++, ring.advance()) fetch_inputs(a, ring, tile, share.first_chunk + i);
     }
-    if (GROUPED) await_inputs();
-    share.drop_spare_tiles(a, lane);
     for (int index = share.first_tile; index < share.tiles(); index += share.tile_stride, early = 0) {
         __syncwarp();
-        const Tile tile(a, share, index, lane);
+        const Tile tile = share.tile(a, index, lane);
         if (lane) continue;
         for (int chunk = share.first_chunk + early; chunk < share.end_chunk; chunk++, ring.advance()) {
             await_barrier(ring.emptied(), ring.parity ^ 1);
@@ -128,55 +116,60 @@ INLINE void produce(const Arguments &a, Share share, Ring ring, int lane) {
 // The consumers ----------------------------------------------------------------------------------
 
 // Without KEEP, the sums start from zero.
-template <int KEEP> INLINE void accumulate(float (&sums)[4 * FRAGMENTS], const u32 (&w)[4], u32 inputs) {
+template <int KEEP> INLINE void accumulate(WGMMA_SUM (&sums)[4 * FRAGMENTS], const u32 (&w)[4], u32 inputs) {
     // 128-byte swizzle, and 1024 bytes from eight rows to the next eight.
     const u64 descriptor = 1ull << 62 | 64ull << 32 | inputs;
-    asm volatile("wgmma.mma_async.sync.aligned." WGMMA_SHAPE ".f32." TYPE "." TYPE " " WGMMA_OPERANDS ", 1, 1, 0;"
+    asm volatile("wgmma.mma_async.sync.aligned." WGMMA_INSTRUCTION
                  : WGMMA_SUMS(sums) : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(descriptor), "n"(KEEP));
 }
 
 // Keeps the compiler from moving other uses of the sums among the asynchronous ones.
-INLINE void pin(Sums &sums) {
-    UNROLLED for (int p = 0; p < PANELS; p++)
-        UNROLLED for (int i = 0; i < 4 * FRAGMENTS; i++) asm volatile("" : "+f"(sums[p][i]) :: "memory");
+INLINE void pin(Parts &sums) {
+    UNROLLED for (int p = 0; p < PANELS; p++) asm volatile("" : WGMMA_SUMS(sums[p]) :: "memory");
 }
 
 template <int PENDING> INLINE void await_batches() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// With few rows there are fewer sums than weights, so under SCALES_SUMS a chunk's steps multiply
-// its sums. Otherwise they multiply the weights, and the tensor cores never pause.
+// Under SCALES_SUMS a chunk's steps multiply its sums: with few rows there are fewer of those than
+// weights, and 8-bit levels have no room for steps. Otherwise the tensor cores never pause, and
+// steps multiply the weights, or the final sums if inputs are bytes and an output has one step.
 INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int warp, int lane, Sums &sums) {
-    static_assert(SCALES_SUMS ? SPAN == CHUNK : BATCH < WORDS, "one span a chunk, or two batches");
-    const u8 *own_records = shared + warp / 4 * PANELS * PANEL_BYTES + warp % 4 * RECORD_BYTES;
+    static_assert(SCALES_SUMS ? SPAN == CHUNK : BATCH < SLICES, "one span a chunk, or two batches");
+    constexpr int EACH_BATCH = BATCH / DEPTH * PANELS;
+    const u8 *own_records = shared + warp / 4 * PANELS * PANEL_BYTES;
     u32 previous = 0;  // the barrier of the stage that the tensor cores may still be reading
-    Sums parts;
-    if (!SCALES_SUMS) pin(sums);
+    Parts parts;
+    Span spans[PANELS];
+    if (!SCALES_SUMS) {
+        UNROLLED for (int i = 0; i < PANELS * 4 * FRAGMENTS; i++) parts[i % PANELS][i / PANELS] = 0;
+        pin(parts);
+    }
     _Pragma("unroll 1") for (int chunk = share.first_chunk; chunk < share.end_chunk; chunk++) {
         await_barrier(ring.filled(), ring.parity);
         const u8 *records = own_records + ring.records_offset();
+        const auto seat = [&](int p) { return Seat(records + p * PANEL_BYTES, warp % 4, 4, lane); };
         const u32 inputs = (ring.inputs() & 0x3ffff) >> 4;
-        uint4 words[PANELS][2];
-        Span spans[PANELS];
-        UNROLLED for (int i = 0; i < 2 * PANELS; i++)
-            words[i % PANELS][i / PANELS] = load_words(records + i % PANELS * PANEL_BYTES, i / PANELS, lane);
+        Codes codes[PANELS][2];
+        UNROLLED for (int i = 0; i < 2 * PANELS; i++) codes[i % PANELS][i / PANELS].load(seat(i % PANELS), i / PANELS);
 
-        UNROLLED for (int first = 0; first < WORDS; first += BATCH) {
-            u32 weights[BATCH * PANELS][4];
-            UNROLLED for (int i = 0; i < BATCH * PANELS; i++) {
-                const int word = first + i / PANELS, p = i % PANELS;
-                if (word % SPAN_WORDS == 0) spans[p].load(records + p * PANEL_BYTES, word / SPAN_WORDS, lane);
-                spans[p].levels(pick(words[p][word / 4], word % 4), weights[i]);
-                if (!SCALES_SUMS) spans[p].scale(weights[i]);
+        UNROLLED for (int first = 0; first < SLICES; first += BATCH) {
+            u32 weights[EACH_BATCH][4];
+            UNROLLED for (int i = 0; i < EACH_BATCH; i++) {
+                const int slice = first + i / PANELS * DEPTH, p = i % PANELS;
+                const Codes &own = codes[p][slice / 4];
+                if (slice % SPAN_SLICES == 0) spans[p].load(seat(p), slice / SPAN_SLICES);
+                if (BYTE_INPUTS) own.bytes(slice % 4, weights[i]);
+                else if (SCALES_SUMS) spans[p].levels(own, slice % 4, weights[i]);
+                else spans[p].weights(own, slice % 4, weights[i]);
                 UNROLLED for (int j = 0; j < 4; j++) asm volatile("" : "+r"(weights[i][j]));
             }
             asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-            UNROLLED for (int i = 0; i < BATCH * PANELS; i++) {
-                const int word = first + i / PANELS, p = i % PANELS;
-                const u32 x = inputs + (word / 4 * BOX_BYTES + word % 4 * 32) / 16;
-                if (!SCALES_SUMS) accumulate<1>(sums[p], weights[i], x);
-                else if (word) accumulate<1>(parts[p], weights[i], x);
+            UNROLLED for (int i = 0; i < EACH_BATCH; i++) {
+                const int taken = first / DEPTH + i / PANELS, p = i % PANELS;
+                const u32 x = inputs + (taken / 4 * BOX_BYTES + taken % 4 * 32) / 16;
+                if (taken || !SCALES_SUMS) accumulate<1>(parts[p], weights[i], x);
                 else accumulate<0>(parts[p], weights[i], x);
             }
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -196,8 +189,11 @@ INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int 
     }
     if (SCALES_SUMS) return;
     await_batches<0>();
-    pin(sums);
+    pin(parts);
     if (lane == 0) arrive(previous);
+    UNROLLED for (int p = 0; p < PANELS; p++)
+        UNROLLED for (int i = 0; i < 4 * FRAGMENTS; i++)
+            sums[p][i] = BYTE_INPUTS ? parts[p][i] * spans[p].step(i / 2 % 2) : parts[p][i];
 }
 
 INLINE int strip_of(const Tile &tile, int warp, int p) {
@@ -226,6 +222,7 @@ INLINE void add_up_tile(const Arguments &a, const u8 *shared, const Share &share
                         const Tile &tile, int warp, int lane, const Sums &sums) {
     constexpr int EACH = PANELS * FRAGMENTS;
     const float4 *inbox = (const float4 *)(shared + a.inbox) + lane;
+    asm volatile("barrier.cluster.wait;" ::: "memory");
     if (a.inbox == BARRIER_BYTES) {  // The inboxes reuse the rings, so all must have finished.
         if (lane < share.split)
             asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];"
@@ -255,21 +252,20 @@ INLINE void consume(const Arguments &a, const u8 *shared, Share share, Ring ring
     await_inputs();
     share.drop_spare_tiles(a, lane);
     for (int index = share.first_tile; index < share.tiles(); index += share.tile_stride) {
-        const Tile tile(a, share, index, lane);
+        const Tile tile = share.tile(a, index, lane);
         Sums sums = {};
         multiply_tile(shared, share, ring, warp, lane, sums);
         if (share.split > 1) add_up_tile(a, shared, share, ring, tile, warp, lane, sums);
-        else if (a.out_features % 2) write_tile<false>(a, tile, warp, lane, sums);
+        else if (!GATE && a.out_features % 2) write_tile<false>(a, tile, warp, lane, sums);
         else write_tile<true>(a, tile, warp, lane, sums);
     }
 }
 
-// Every thread of the cluster must come to its barrier, so it is used only here, before roles part.
+// Blocks only need to know of each other's barriers at the end, so the wait for that comes there.
 INLINE void start_barriers(const Share &share, Ring ring) {
-    if (threadIdx.x == 0) {
-        _Pragma("unroll 1") for (; ring.stage < ring.stages; ring.stage++)
-            start_barrier(ring.filled(), 1), start_barrier(ring.emptied(), CONSUMER_WARPS);
-        if (share.split > 1) {
+    if (ring.stage = threadIdx.x; ring.stage < ring.stages) {
+        start_barrier(ring.filled(), 1), start_barrier(ring.emptied(), CONSUMER_WARPS);
+        if (share.split > 1 && threadIdx.x == 0) {
             const int owned = divide_up(CONSUMER_WARPS * PANELS * FRAGMENTS - share.rank, share.split);
             start_barrier(ring.inboxes_free(), share.split * CONSUMER_WARPS);
             start_barrier(ring.inbox_filled(), 1);
@@ -278,8 +274,7 @@ INLINE void start_barriers(const Share &share, Ring ring) {
         publish_barriers();
     }
     __syncthreads();
-    if (share.split > 1)
-        asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+    if (share.split > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) saliq_wgmma(const __grid_constant__ Arguments a) {
@@ -288,8 +283,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) saliq_wgmma(cons
     const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     const Ring ring = {shared_address(shared), a.stages, 0, 0};
     const Share share(a);
-    let_next_kernel_start();
+    if (ROUTING == DENSE) let_next_kernel_start();
     start_barriers(share, ring);
+    if (ROUTING != DENSE) await_routes(a);
     if (warp < CONSUMER_WARPS) {
 #if CONSUMER_REGISTERS
         asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(CONSUMER_REGISTERS));

@@ -11,6 +11,19 @@ from torch import Tensor
 from saliq.kernels.fused_ops.gpu_attention import await_inputs
 
 _CHANNELS, _FEW_PAIRS, _MANY_PAIRS = 1024, 128, 2048
+# Up to these, a router's product takes less time than cuBLAS needs to start.
+_FEW_TOKENS = 16
+
+
+@triton.jit
+def _score(  # type: ignore[no-untyped-def]
+    x, weight, logits, width, block: tl.constexpr, overlaps: tl.constexpr
+):
+    expert, token, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, block)
+    own = tl.load(weight + expert * width + channels, channels < width, 0.0).to(tl.float32)
+    await_inputs(overlaps)
+    values = tl.load(x + token * width + channels, channels < width, 0.0).to(tl.float32)
+    tl.store(logits + token * tl.num_programs(0) + expert, tl.sum(own * values, 0))
 
 
 @triton.jit
@@ -72,22 +85,35 @@ def _spread(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _collect(  # type: ignore[no-untyped-def]
-    outputs, places, shares, out, width,
+    outputs, places, choices, shares, out, width, experts,
     top_k: tl.constexpr, block: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
     await_inputs(overlaps)
     token, channels = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     sums = tl.zeros((block,), tl.float32)
     for rank in tl.static_range(top_k):
-        place = tl.load(places + token * top_k + rank).to(tl.int64)
-        values = tl.load(outputs + place * width + channels, channels < width, 0.0)
-        sums += tl.load(shares + token * top_k + rank).to(tl.float32) * values.to(tl.float32)
+        pair = token * top_k + rank
+        place = pair if places is None else tl.load(places + pair).to(tl.int64)
+        values = tl.load(outputs + place * width + channels, channels < width, 0.0).to(tl.float32)
+        share = tl.load(shares + pair).to(tl.float32)
+        sums += tl.where(tl.load(choices + pair) < experts, share * values, 0.0)
     tl.store(out + token * width + channels, sums, channels < width)
 
 
 @dataclass
 class TritonMixtureOps:
     options: dict[str, Any]
+
+    def score(self, x: Tensor, weight: Tensor) -> Tensor:
+        (tokens, width), experts = x.shape, len(weight)
+        if not 0 < tokens <= _FEW_TOKENS:
+            return torch.nn.functional.linear(x, weight)
+        logits = x.new_empty((tokens, experts))
+        _score[experts, tokens](
+            x.contiguous(), weight.contiguous(), logits, width, triton.next_power_of_2(width),
+            **self.options,
+        )  # fmt: skip
+        return logits
 
     def route(
         self, logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
@@ -115,10 +141,13 @@ class TritonMixtureOps:
         )
         return out, bounds, places
 
-    def collect(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
-        (tokens, top_k), width = places.shape, outputs.shape[1]
+    def collect(
+        self, outputs: Tensor, places: Tensor | None, choices: Tensor, shares: Tensor, experts: int
+    ) -> Tensor:
+        (tokens, top_k), width = choices.shape, outputs.shape[1]
         out = outputs.new_empty((tokens, width))
         _collect[tokens, triton.cdiv(width, _CHANNELS)](
-            outputs, places, shares.contiguous(), out, width, top_k, _CHANNELS, **self.options
-        )
+            outputs, places, choices.contiguous(), shares.contiguous(), out, width, experts,
+            top_k, _CHANNELS, **self.options,
+        )  # fmt: skip
         return out

@@ -84,6 +84,9 @@ class Rows(NamedTuple):
 class MixtureOps(Protocol):
     """A pair is a token with one of its `top_k` experts. A choice past the last expert is none."""
 
+    def score(self, x: Tensor, weight: Tensor) -> Tensor:
+        """A router's logits, `[tokens, experts]`."""
+
     def route(
         self, logits: Tensor, top_k: int, normalizes: bool, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
@@ -92,8 +95,13 @@ class MixtureOps(Protocol):
     def spread(self, x: Tensor, choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
         """A row for each pair, sorted by expert; where each expert's start; and each pair's row."""
 
-    def collect(self, outputs: Tensor, places: Tensor, shares: Tensor) -> Tensor:
-        """For each token, the sum of its pairs' rows times their shares."""
+    def collect(
+        self, outputs: Tensor, places: Tensor | None, choices: Tensor, shares: Tensor, experts: int
+    ) -> Tensor:
+        """For each token, the sum of its pairs' rows times their shares.
+
+        Without `places`, rows are in the order of the pairs. Those of no expert may hold anything.
+        """
 
 
 class FusedOps(Protocol):

@@ -1,4 +1,4 @@
-"""Triton kernels for `records`, and for the other widths. They take any dtype, on any GPU."""
+"""Triton kernels for `records`. They take any dtype, on any GPU."""
 
 import functools
 
@@ -7,77 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saliq.kernels.layouts import CHUNK, CODE_BYTES, PANEL, SPAN_BYTES, STRIP, span
+from saliq.kernels.layouts import PANEL
+from saliq.kernels.records import CHUNK, LAYOUTS, span
 from saliq.kernels.spec import MatmulSpec, Multiply
-from saliq.kernels.triton.unpacking import interleaved_weights
+from saliq.kernels.triton.unpacking import record_weights
 from saliq.kernels.weight import KernelWeight
 
-_PANEL, _STRIP, _CHUNK = tl.constexpr(PANEL), tl.constexpr(STRIP), tl.constexpr(CHUNK)
-_CODE_BYTES, _SPAN_BYTES = tl.constexpr(CODE_BYTES), tl.constexpr(SPAN_BYTES)
+_PANEL, _CHUNK = tl.constexpr(PANEL), tl.constexpr(CHUNK)
 # Programs wanted on each multiprocessor before the inputs are no longer split.
 _OCCUPANCY = 4
 _MAX_SPLIT = 8
-
-
-@triton.jit
-def _nibble(words: tl.tensor, place: tl.constexpr) -> tl.tensor:
-    # As the mantissa of 2**23, a code becomes a float without the slow conversion.
-    return ((words >> 4 * place) & 15 | 0x4B000000).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _nibbles_of_output(words: tl.tensor, odd: tl.constexpr) -> tl.tensor:
-    lower = tl.join(_nibble(words, odd), _nibble(words, odd + 4))
-    return tl.join(lower, tl.join(_nibble(words, odd + 2), _nibble(words, odd + 6)))
-
-
-@triton.jit
-def _record_weights(
-    records: tl.tensor, index: tl.tensor, SPAN: tl.constexpr, BFLOAT_STEPS: tl.constexpr
-) -> tl.tensor:
-    """The `index`th four records, exactly, as float32 `[64 outputs, 128 inputs]`."""
-    SPANS: tl.constexpr = _CHUNK // SPAN
-    RECORD: tl.constexpr = _CODE_BYTES + SPANS * _SPAN_BYTES
-    start = records + index.to(tl.int64) * (4 * RECORD)
-
-    pairs, places = tl.arange(0, 32), tl.arange(0, 32)
-    rows = pairs // 8 * (RECORD // 4) + pairs % 8 * 16
-    columns = places // 16 * 128 + places % 16
-    words = tl.load(start.to(tl.pointer_type(tl.int32)) + rows[:, None] + columns[None, :])
-    nibbles = tl.join(_nibbles_of_output(words, 0), _nibbles_of_output(words, 1))
-    # From (pair, half, member, word, second, upper, odd) to the order of outputs and inputs.
-    codes = nibbles.reshape(32, 2, 4, 4, 2, 2, 2).permute(0, 6, 1, 3, 5, 2, 4)
-
-    outputs = tl.arange(0, _PANEL)[:, None]
-    spans = outputs // _STRIP * RECORD + _CODE_BYTES + tl.arange(0, SPANS)[None, :] * _SPAN_BYTES
-    zeros = tl.load(start + spans + 2 * _STRIP + outputs % _STRIP).to(tl.float32) + 8388608.0
-    bits = tl.load(start.to(tl.pointer_type(tl.int16)) + spans // 2 + outputs % _STRIP)
-    if BFLOAT_STEPS:
-        steps = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-    else:
-        steps = bits.to(tl.float16, bitcast=True).to(tl.float32)
-    levels = codes.reshape(_PANEL, SPANS, SPAN) - zeros[:, :, None]
-    return (levels * steps[:, :, None]).reshape(_PANEL, _CHUNK)
-
-
-@triton.jit
-def _weights(
-    codes: tl.tensor,
-    steps: tl.tensor,
-    zeros: tl.tensor,
-    panel: tl.tensor,
-    chunk: tl.tensor,
-    in_features: int,
-    BITS: tl.constexpr,
-    SPAN: tl.constexpr,
-    BFLOAT_STEPS: tl.constexpr,
-) -> tl.tensor:
-    if BITS == 4:
-        index = panel * tl.cdiv(in_features, _CHUNK) + chunk
-        weights = _record_weights(codes, index, SPAN, BFLOAT_STEPS)
-    else:
-        weights = interleaved_weights(codes, steps, zeros, panel, chunk, in_features, SPAN, BITS)
-    return weights
 
 
 @triton.jit
@@ -106,9 +45,8 @@ def _find_rows(
 @triton.jit(do_not_specialize=["rows", "experts", "row_tiles"])
 def _product(
     x: tl.tensor,
-    codes: tl.tensor,
-    steps: tl.tensor,
-    zeros: tl.tensor,
+    records: tl.tensor,
+    divisors: tl.tensor,
     bias: tl.tensor,
     bounds: tl.tensor,
     result: tl.tensor,
@@ -120,7 +58,9 @@ def _product(
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
     BITS: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
     SPAN: tl.constexpr,
+    STEP_BYTES: tl.constexpr,
     BFLOAT_STEPS: tl.constexpr,
 ) -> None:
     """Writes `result[split, rows, out]`. A program has one panel, and one split of the inputs."""
@@ -141,9 +81,10 @@ def _product(
         inputs = chunk * _CHUNK + tl.arange(0, _CHUNK)
         inside = (own_rows < end)[None, :] & (inputs < in_features)[:, None]
         values = tl.load(x + own_rows[None, :] * in_features + inputs[:, None], inside, 0.0)
-        weights = _weights(
-            codes, steps, zeros, stored, chunk, in_features, BITS, SPAN, BFLOAT_STEPS
-        )
+        weights = record_weights(
+            records, divisors, stored, chunk, in_features,
+            BITS, IS_FLOAT, SPAN, STEP_BYTES, BFLOAT_STEPS,
+        )  # fmt: skip
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
 
     outputs = panel * _PANEL + tl.arange(0, _PANEL)
@@ -156,14 +97,15 @@ def _product(
 
 @triton.jit
 def _expand(
-    codes: tl.tensor,
-    steps: tl.tensor,
-    zeros: tl.tensor,
+    records: tl.tensor,
+    divisors: tl.tensor,
     dense: tl.tensor,
     in_features: int,
     out_features: int,
     BITS: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
     SPAN: tl.constexpr,
+    STEP_BYTES: tl.constexpr,
     BFLOAT_STEPS: tl.constexpr,
 ) -> None:
     chunks = tl.cdiv(in_features, _CHUNK)
@@ -171,22 +113,24 @@ def _expand(
     outputs = panel.to(tl.int64) * _PANEL + tl.arange(0, _PANEL)[:, None]
     inputs = chunk * _CHUNK + tl.arange(0, _CHUNK)[None, :]
     inside = (outputs < out_features) & (inputs < in_features)
-    weights = _weights(codes, steps, zeros, panel, chunk, in_features, BITS, SPAN, BFLOAT_STEPS)
+    weights = record_weights(
+        records, divisors, panel, chunk, in_features, BITS, IS_FLOAT, SPAN, STEP_BYTES, BFLOAT_STEPS
+    )
     tl.store(dense + outputs * in_features + inputs, weights, inside)
 
 
 def _tensors(weight: KernelWeight) -> tuple[Tensor | None, ...]:
-    """Codes, steps and zero points. Records hold all three."""
-    return (*weight.tensors, None, None)[:3]
+    return (*weight.tensors, None)[:2]
 
 
 def _description(weight: KernelWeight) -> dict[str, int]:
-    width = weight.group_width
     return {
         "in_features": weight.in_features,
         "out_features": weight.out_features,
         "BITS": weight.bits,
-        "SPAN": span(width, weight.in_features) if weight.bits == 4 else width,
+        "IS_FLOAT": LAYOUTS[weight.layout].elements is not None,
+        "SPAN": span(weight.group_width, weight.in_features),
+        "STEP_BYTES": weight.step_dtype.itemsize,
         "BFLOAT_STEPS": weight.step_dtype == torch.bfloat16,
     }
 

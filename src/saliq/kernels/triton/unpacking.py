@@ -1,81 +1,94 @@
-"""How the Triton kernels unpack widths other than 4, whose layout `bit_widths.py` describes."""
+"""How the Triton kernels rebuild weights from records, whose layout `records.py` describes."""
 
 import triton
 import triton.language as tl
 
-from saliq.kernels.bit_widths import BLOCK
-from saliq.kernels.layouts import CHUNK, PANEL, STRIP
+from saliq.kernels.layouts import PANEL, STRIP
+from saliq.kernels.records import CHUNK
 
 _PANEL, _STRIP, _CHUNK = tl.constexpr(PANEL), tl.constexpr(STRIP), tl.constexpr(CHUNK)
-_BLOCK = tl.constexpr(BLOCK)
 
 
 @triton.jit
-def _piece(
-    blocks: tl.tensor, word: tl.constexpr, SHIFT: tl.constexpr, MASK: tl.constexpr
-) -> tl.tensor:
-    return tl.load(blocks + word * _STRIP) >> SHIFT & MASK * 0x01010101
+def _words(lanes: tl.tensor, word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    TOGETHER: tl.constexpr = 1 if BITS % 2 else 2 if BITS % 4 else 4
+    quad, half, member = tl.arange(0, 32), tl.arange(0, 2), tl.arange(0, 4)
+    lane = quad[:, None, None] % 8 * 4 + member[None, None, :]
+    first = lanes[:, None, None] + half[None, :, None] * (32 * BITS) + lane * TOGETHER
+    places = word // TOGETHER * (32 * TOGETHER) + word % TOGETHER
+    return tl.load(first[:, :, :, None] + places[None, None, None, :])
 
 
 @triton.jit
-def quad_codes(blocks: tl.tensor, quad: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """With other bits above each code. The compiler merges the loads of one word."""
-    PER_BYTE: tl.constexpr = 8 // BITS
-    SPLIT: tl.constexpr = quad - PER_BYTE * BITS
-    if SPLIT < 0:
-        codes = tl.load(blocks + quad // PER_BYTE * _STRIP) >> quad % PER_BYTE * BITS
-    elif BITS == 3:
-        codes = _piece(blocks, SPLIT, 6, 3) | _piece(blocks, 2, 4 + SPLIT, 4)
-    elif BITS == 6:
-        codes = _piece(blocks, 3 * SPLIT, 6, 3) | _piece(blocks, 3 * SPLIT + 1, 4, 12)
-        codes |= _piece(blocks, 3 * SPLIT + 2, 2, 48)
-    elif SPLIT < 2:
-        codes = _piece(blocks, SPLIT, 5, 7) | _piece(blocks, 3 + SPLIT, 2, 24)
+def _codes(start: tl.tensor, RECORD: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    lanes = start.to(tl.pointer_type(tl.int32)) + tl.arange(0, 32) // 8 * (RECORD // 4)
+    if 16 % BITS == 0:
+        words = _words(lanes, tl.arange(0, BITS), BITS)[:, :, :, :, None]
+        pairs = words >> (tl.arange(0, 16 // BITS) * BITS)[None, None, None, None, :]
+        pairs = pairs.reshape(32, 2, 4, 16)
     else:
-        codes = _piece(blocks, 2, 5, 7) | _piece(blocks, 3, 4, 8) | _piece(blocks, 4, 3, 16)
-    return codes
+        first = tl.arange(0, 16) * BITS
+        place = (first % 16)[None, None, None, :]
+        own_bits = (0xFFFF >> place) * 0x10001
+        rest = _words(lanes, (first + BITS - 1) // 16, BITS) << (16 - place)
+        pairs = (_words(lanes, first // 16, BITS) >> place & own_bits) | (rest & ~own_bits)
+    codes = tl.join(pairs, pairs >> 16) & ((1 << BITS) - 1)
+    # From (quad, half, member, slice, upper, odd, second) to the order of outputs and inputs.
+    return codes.reshape(32, 2, 4, 4, 2, 2, 2).permute(0, 5, 1, 3, 4, 2, 6)
 
 
 @triton.jit
-def _code(quads: tl.tensor, byte: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    # As the mantissa of 2**23, a code becomes a float without the slow conversion.
-    return ((quads >> 8 * byte) & ((1 << BITS) - 1) | 0x4B000000).to(tl.float32, bitcast=True)
+def _small_floats(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """E2M1 or E4M3. Through float16, whose subnormal numbers no chip flushes."""
+    magnitudes = (codes & ((1 << BITS - 1) - 1)) << (9 if BITS == 4 else 7)
+    bits = (magnitudes | codes >> BITS - 1 << 15).to(tl.int16)
+    return bits.to(tl.float16, bitcast=True).to(tl.float32) * (16384.0 if BITS == 4 else 256.0)
 
 
 @triton.jit
-def _four_quads(blocks: tl.tensor, odd: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    even_octets = tl.join(quad_codes(blocks, odd, BITS), quad_codes(blocks, odd + 4, BITS))
-    return tl.join(
-        even_octets, tl.join(quad_codes(blocks, odd + 2, BITS), quad_codes(blocks, odd + 6, BITS))
-    )
-
-
-@triton.jit
-def interleaved_weights(
-    words: tl.tensor,
-    steps: tl.tensor,
-    zeros: tl.tensor,
+def record_weights(
+    records: tl.tensor,
+    divisors: tl.tensor,
     panel: tl.tensor,
     chunk: tl.tensor,
     in_features: int,
-    GROUP: tl.constexpr,
     BITS: tl.constexpr,
+    IS_FLOAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    STEP_BYTES: tl.constexpr,
+    BFLOAT_STEPS: tl.constexpr,
 ) -> tl.tensor:
-    """Exactly, as float32 `[64 outputs, 128 inputs]`. Past the end, the last block repeats."""
-    count, first = in_features // _BLOCK, panel.to(tl.int64) * _PANEL
-    outputs = tl.arange(0, _PANEL)[:, None]
-    own = tl.minimum(chunk * (_CHUNK // _BLOCK) + tl.arange(0, _CHUNK // _BLOCK), count - 1)[
-        None, :
-    ]
-    within = (outputs // _STRIP * count + own) * (BITS * _STRIP) + outputs % _STRIP
-    blocks = words + first * count * BITS + within
-    quads = tl.join(_four_quads(blocks, 0, BITS), _four_quads(blocks, 1, BITS))
-    even_bytes = tl.join(_code(quads, 0, BITS), _code(quads, 2, BITS))
-    codes = tl.join(even_bytes, tl.join(_code(quads, 1, BITS), _code(quads, 3, BITS)))
-    # From (output, block, octet, odd, byte) to the order of the inputs.
-    codes = codes.reshape(_PANEL, _CHUNK // _BLOCK, 4, 2, 4).permute(0, 1, 2, 4, 3)
+    """As float32 `[64 outputs, 128 inputs]`. Records without `divisors` have zero points."""
+    SPANS: tl.constexpr = _CHUNK // SPAN
+    CODE_BYTES: tl.constexpr = _STRIP * _CHUNK * BITS // 8
+    SPAN_BYTES: tl.constexpr = _STRIP * (STEP_BYTES + 1 if divisors is None else STEP_BYTES)
+    RECORD: tl.constexpr = CODE_BYTES + SPANS * SPAN_BYTES
+    start = records + (panel.to(tl.int64) * tl.cdiv(in_features, _CHUNK) + chunk) * (4 * RECORD)
+    codes = _codes(start, RECORD, BITS).reshape(_PANEL, SPANS, SPAN)
 
-    groups = first * (in_features // GROUP) + (own * _BLOCK // GROUP * _PANEL + outputs)
-    levels = codes.reshape(_PANEL, _CHUNK // _BLOCK, _BLOCK)
-    levels -= (tl.load(zeros + groups).to(tl.float32) + 8388608.0)[:, :, None]
-    return (levels * tl.load(steps + groups).to(tl.float32)[:, :, None]).reshape(_PANEL, _CHUNK)
+    outputs = tl.arange(0, _PANEL)[:, None]
+    spans = outputs // _STRIP * RECORD + CODE_BYTES + tl.arange(0, SPANS)[None, :] * SPAN_BYTES
+    places = spans // STEP_BYTES + outputs % _STRIP
+    if STEP_BYTES == 4:
+        steps = tl.load(start.to(tl.pointer_type(tl.float32)) + places)
+    elif STEP_BYTES == 1:
+        steps = _small_floats(tl.load(start + places).to(tl.int32), 8)
+    elif BFLOAT_STEPS:
+        bits = tl.load(start.to(tl.pointer_type(tl.int16)) + places)
+        steps = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        steps = tl.load(start.to(tl.pointer_type(tl.float16)) + places).to(tl.float32)
+
+    if IS_FLOAT:
+        levels = _small_floats(codes, BITS)
+    else:
+        # As the mantissa of 2**23, a code becomes a float without the slow conversion.
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+    if divisors is None:
+        zeros = tl.load(start + spans + STEP_BYTES * _STRIP + outputs % _STRIP)
+        levels -= zeros.to(tl.float32)[:, :, None]
+    else:
+        steps /= tl.load(divisors + panel * _PANEL + outputs)
+        if not IS_FLOAT:
+            levels -= 1 << BITS - 1
+    return (levels * steps[:, :, None]).reshape(_PANEL, _CHUNK)

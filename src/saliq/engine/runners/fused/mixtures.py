@@ -20,6 +20,8 @@ from saliq.layers.experts import PackedExperts
 _CASTS = ("reshape", "view", "float", "to")
 _ROUTING, _NORMALIZING = ["linear", "softmax", "topk"], ["sum", "div"]
 _TRIAL_TOKENS = 5
+# With up to so many pairs for each expert, sorting them costs more than it spares.
+UNSORTED_SHARE = 0.5
 # Enough pairs for the sort to take several rounds.
 _PROMPT_CHOICES = (130, 16)
 
@@ -38,7 +40,7 @@ class FusedRouter:
     def __call__(self, hidden_states: Tensor) -> Any:
         if is_watched():
             return self.usual(hidden_states)
-        logits = nn.functional.linear(hidden_states.flatten(0, -2), self.weight)
+        logits = self.ops.score(hidden_states.flatten(0, -2), self.weight)
         return logits, *self.ops.route(logits, self.top_k, self.normalizes, self.dtype)
 
 
@@ -52,10 +54,27 @@ class FusedExperts:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, choices = hidden_states.flatten(0, -2), top_k_index.flatten(0, -2)
-        x, bounds, places = self.mixture.spread(x, choices, len(self.down))
-        x = self.ops.gate(kernels.grouped_linear(x, self.gate_and_up, bounds), self.activation)
-        x = kernels.grouped_linear(x, self.down, bounds)
-        return self.mixture.collect(x, places, top_k_weights.flatten(0, -2))
+        experts, places = len(self.down), None
+        is_sparse = choices.numel() <= UNSORTED_SHARE * experts
+        outputs = self._in_two_products(x, choices, choices.shape[1]) if is_sparse else None
+        if outputs is None:
+            x, bounds, places = self.mixture.spread(x, choices, experts)
+            outputs = self._in_two_products(x, bounds, 0)
+        if outputs is None:
+            x = self.ops.gate(kernels.grouped_linear(x, self.gate_and_up, bounds), self.activation)
+            outputs = kernels.grouped_linear(x, self.down, bounds)
+        return self.mixture.collect(outputs, places, choices, top_k_weights.flatten(0, -2), experts)
+
+    def _in_two_products(self, x: Tensor, routes: Tensor, repeats: int) -> Tensor | None:
+        first, second, pairs = self.gate_and_up.joined, self.down.joined, len(x) * max(repeats, 1)
+        fused = partial(kernels.fused_product, rows=pairs, dtype=x.dtype, experts=len(self.down))
+        gated = fused(first, fusion=kernels.Fusion(self.activation, repeats))
+        down = fused(second, fusion=kernels.Fusion(None, min(repeats, 1), routes_are_settled=True))
+        if gated is None or down is None:
+            return None
+        # Here, since the second product reads them without waiting for a kernel just before it.
+        routes = (routes.long() if repeats else routes.int()).contiguous()
+        return down(gated(x, first, routes), second, routes)
 
 
 def fuse_mixtures(

@@ -14,6 +14,7 @@ from saliq.engine.runners.fused.attention import attend
 from saliq.engine.runners.fused.checks import is_close
 from saliq.kernels.cpu import huge_pages
 from saliq.kernels.fused_ops import AttentionSpec, FusedOps, Norm, Rotation
+from saliq.kernels.operation import check_input
 from saliq.kernels.spec import is_exact
 from saliq.layers.linear import PackedLinear
 from saliq.schemes.weight import QuantizedWeight
@@ -73,6 +74,15 @@ class MergedLinear:
         outputs = [forward(x) for forward in self._forwards]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
+    def gated(self, x: Tensor, activation: int) -> Tensor | None:
+        """What `FusedOps.gate` makes of the outputs, if the product's own kernel can do that."""
+        if (weight := self._weight) is None or not x.is_cuda:
+            return None
+        check_input(x, weight)
+        rows = x.numel() // weight.in_features
+        multiply = kernels.fused_product(weight, rows, x.dtype, kernels.Fusion(activation))
+        return multiply and multiply(x, weight, self._bias)
+
 
 @dataclass
 class FusedNorm:
@@ -103,7 +113,9 @@ class FusedMlp:
     down: Any
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.ops.gate(self.gate_and_up(x), self.activation))
+        if (gated := self.gate_and_up.gated(x, self.activation)) is None:
+            gated = self.ops.gate(self.gate_and_up(x), self.activation)
+        return self.down(gated)
 
 
 @dataclass
