@@ -1,4 +1,4 @@
-"""Every number format and fusion in the CUDA kernels: on a GPU, and emulated where there is none."""
+"""Every number format and fusion in the CUDA kernels: on a GPU, and emulated on a CPU."""
 
 import itertools
 

@@ -18,6 +18,9 @@ import saliq
 from saliq.calibration import prepare
 from saliq.cli import app
 from saliq.core.divergence import Comparison
+from saliq.engine.runners.fused import fast_path
+from saliq.layers import expanding
+from saliq.layers.linear import PackedLinear, QuantizedLinear
 from saliq.schemes import SchemeName
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4}
@@ -95,10 +98,38 @@ def test_the_report_measures_the_model_that_is_loaded(result_of, family, scheme)
         comparison.add(logits_of(original, row), logits_of(model, row))
     assert comparison.tokens == report["held_out"]["tokens"]
     assert comparison.kl == pytest.approx(report["held_out"]["kl"], rel=0.2, abs=1e-4)
-    # It is still packed.
-    packed = sum(t.nbytes for name, t in model.named_buffers() if "packed" in name)
+    # It is still packed. The tests of records have the sizes on a GPU.
+    buffers = saliq.load(out, device="cpu").named_buffers()
+    packed = sum(t.nbytes for name, t in buffers if "packed" in name)
     size = report["size"]
     assert 8 * packed / size["packed_weights"] < size["packed_bits_per_weight"] + 0.3
+
+
+@pytest.mark.parametrize(("family", "scheme"), CASES)
+def test_a_device_with_kernels_runs_and_saves_the_same(result_of, monkeypatch, family, scheme):
+    out, _ = result_of(family, scheme)
+    plain = saliq.load(out, torch.float32, device="cpu")
+    monkeypatch.setattr(expanding, "KERNEL_DEVICES", ("cpu", "cuda"))
+    model = loaded(out)
+    assert {type(m) for m in model.modules() if isinstance(m, QuantizedLinear)} == {PackedLinear}
+    # Sums in another order tip the rounding of a few inputs.
+    assert (logits_of(model) - logits_of(plain)).norm(dim=1).median() < 0.02
+    held, expected = model.state_dict(), plain.state_dict()
+    assert held.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert held[key].dtype == tensor.dtype and torch.equal(
+            held[key].cpu().float(), tensor.float()
+        )
+    torch.testing.assert_close(logits_of(model.cpu()), logits_of(plain), atol=0.05, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2", "qwen2_moe"])
+@pytest.mark.parametrize("scheme", ["nvfp4a16", "mxfp4", "fp8", "w8a8", "w4afp8"])
+def test_a_gpu_fuses_the_products_of_a_scheme(result_of, family, scheme):
+    model = saliq.load(result_of(family, scheme)[0], torch.float16)
+    model.generate(torch.tensor(ROWS[:1], device=model.device), max_new_tokens=3)
+    assert fast_path(model).fused["FusedExperts" if "moe" in family else "FusedBlock"] == 2
 
 
 @pytest.mark.parametrize("scheme", ["nvfp4", slow("mxfp4"), slow("w4afp8")])

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 from saliq.core.errors import ModelError
+from saliq.runtime.int8_tower import use_kernels
 from saliq.vision.int8 import Int8Linear, int8_product, to_int8
 from saliq.vision.smoothing import recording_maxima, smooth
 
@@ -41,10 +42,12 @@ def test_each_token_has_its_own_scale(device, dtype, bias):
     linear = nn.Linear(72, 20, bias).requires_grad_(False)
     inputs = torch.randn(2, 3, 72) * torch.tensor([1e-2, 1, 1e3])[:, None]
     inputs[1, 1] = 0
-    found = Int8Linear.from_linear(linear).to(device)(inputs.to(device, dtype))
-    expected = linear(inputs)
-    assert found.dtype == dtype
-    assert ((found.cpu() - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
+    plain, expected = nn.Sequential(Int8Linear.from_linear(linear)).to(device), linear(inputs)
+    use_kernels(packed := copy.deepcopy(plain), dtype)
+    assert not isinstance(packed[0], Int8Linear)
+    for found in (layer(inputs.to(device, dtype)) for layer in (plain, packed)):
+        assert found.dtype == dtype
+        assert ((found.cpu() - expected).norm(dim=-1) <= 0.02 * expected.norm(dim=-1)).all()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The linear layer for a scheme without kernels on its device: it expands its weight at each call."""
+"""The linear layer for where a scheme has no kernels: it expands its weight at each call."""
 
 from dataclasses import replace
 
