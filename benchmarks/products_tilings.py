@@ -9,6 +9,7 @@ one shape at a time. With `--experts`, rows are tokens, in Qwen3-30B-A3B's shape
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -52,10 +53,20 @@ def choices(spec, chip):
     return [t for t in found if tuning._fits(t, spec, chip) and getattr(t, "split", 1) <= most]
 
 
+@functools.cache
+def lasting_graph():
+    """All others share its memory."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    torch.zeros(1, device=CUDA)
+    graph.capture_end()
+    return graph
+
+
 def microseconds(calls, separator):
     """`torch.cuda.graph` would collect garbage each time, which takes longer than the timing."""
     graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
+    graph.capture_begin(lasting_graph().pool())
     for call in calls:
         call()
         separator()
