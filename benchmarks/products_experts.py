@@ -2,11 +2,12 @@
 
 python benchmarks/products_experts.py --tokens 1 16 256 2048
 
-Tokens choose their experts at random. Timing is as in products_peers.py, in bfloat16. Marlin needs
-the `vllm` package, and has its kernels for routing and sorting too.
+Tokens choose their experts at random. Timing is as in products_peers.py, in bfloat16. Marlin and
+Humming need the `vllm` package, and have its kernels for routing and sorting.
 """
 
 import argparse
+import json
 from functools import partial
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn import functional
 
 from saliq import kernels
 from saliq.engine.runners.fused.mixtures import FusedExperts
-from saliq.formats import bitstream
+from saliq.formats import awq_gemm, bitstream
 from saliq.kernels.fused_ops import fused_ops_for
 
 # Experts, those that a token chooses, and the hidden and intermediate sizes.
@@ -84,7 +85,50 @@ def by_marlin(router, chosen, *weights):
     return layer
 
 
-TOOLS = {"saliq": by_saliq, "Marlin": by_marlin, "PyTorch bfloat16": by_pytorch}
+def by_humming(router, chosen, *weights):
+    """In the steps that vLLM takes around it."""
+    from humming.config import GemmType
+    from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
+    from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
+    from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
+    from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
+
+    def product(each):
+        config = {"quant_method": "awq", "bits": 4, "group_size": GROUP}
+        shape = each[0].out_features, each[0].in_features
+        own = HummingLayer(*shape, config, num_experts=len(each), torch_dtype=DTYPE).cuda()
+        encoded = [*map(awq_gemm.encode, each)]
+        own.load_from_tensors(
+            {key: torch.stack([one[key] for one in encoded]) for key in encoded[0]}
+        )
+        own.transform()
+        tuning = get_heuristics_config(layer_config=own.humming_config, gemm_type=GemmType.INDEXED)
+        how = {"compute_config": '{"gemm_type": "indexed"}', "tuning_config": json.dumps(tuning)}
+        return partial(own, **how), tuning
+
+    (first, tuning), (second, _) = map(product, weights)
+
+    def layer(x):
+        shares, choices, _ = fused_topk(x, functional.linear(x, router), chosen, True)
+        pairs = choices.numel()
+        height = next(c["block_shape"][0] for least, most, c in tuning if least < pairs <= most)
+        ids = moe_align_block_size(choices, height, len(router), ignore_invalid_experts=True)
+        routes = dict(zip(("sorted_ids", "expert_ids", "num_tokens_padded"), ids, strict=True))
+        both = first(x, top_k=chosen, valid_shape_m=pairs, **routes).view(pairs, -1)
+        torch.ops._C.silu_and_mul(gated := both.new_empty(pairs, both.shape[1] // 2), both)
+        outputs = second(gated, top_k=1, valid_shape_m=pairs, **routes)
+        return moe_fused_mul_sum(outputs.view(*choices.shape, -1), shares)
+
+    return layer
+
+
+TOOLS = {
+    "saliq": by_saliq,
+    "Marlin": by_marlin,
+    "Humming": by_humming,
+    "PyTorch bfloat16": by_pytorch,
+}
 
 
 def random_layer(experts, chosen, hidden, intermediate):
@@ -98,19 +142,23 @@ def floor(tokens, experts, chosen, hidden, intermediate, bandwidth, rate):
     return max(used * weights * (0.5 + 3 / GROUP) / bandwidth, 2 * tokens * chosen * weights / rate)
 
 
+def checked_timer(layers, inputs, expected, separator):
+    # A token that is torn between two experts may go either way.
+    errors = (layers[0](inputs[0]) - expected).norm(dim=1) / expected.norm(dim=1)
+    if not errors.median() < 0.03:
+        raise ValueError(f"Its relative error is {errors.median():.3g}.")
+    (timer := partial(block_microseconds, 4 * layers, inputs, separator))()
+    return timer
+
+
 def microseconds(made, tokens, hidden):
     inputs = [torch.randn(tokens, hidden, device=CUDA).to(DTYPE) for _ in range(4 * COPIES)]
     expected = made["PyTorch bfloat16"][0](inputs[0]).float()
-    for name, layers in made.items():
-        # A token that is torn between two experts may go either way.
-        errors = (layers[0](inputs[0]) - expected).norm(dim=1) / expected.norm(dim=1)
-        if not errors.median() < 0.03:
-            raise SystemExit(f"{name} is wrong at {tokens} tokens.")
     separator = torch.zeros(1, device=CUDA).neg_
-    each = [[lambda x: None] * COPIES, *made.values()]
-    alone, *times = in_turns(
-        [partial(block_microseconds, 4 * own, inputs, separator) for own in each], 0.05
-    )
+    checks = (partial(checked_timer, own, inputs, expected, separator) for own in made.values())
+    timers = [attempt(check, {}, "") or (lambda: torch.nan) for check in checks]
+    nothing = partial(block_microseconds, [lambda x: None] * len(inputs), inputs, separator)
+    alone, *times = in_turns([nothing, *timers], 0.05)
     return [(time - alone) / 4 for time in times]
 
 

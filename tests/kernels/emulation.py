@@ -48,6 +48,9 @@ class _Function:
 def product(spec, tiling, folder):
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("needs g++ on x86 Linux")
-    function = _Function(folder, tiling.name, tiling.macros(spec))
-    with mock.patch.multiple(products, chip_of=lambda _: CHIP, _function=lambda *_: function):
+
+    def function(name, _device, *macros):
+        return _Function(folder, name, dict(macros))
+
+    with mock.patch.multiple(products, chip_of=lambda _: CHIP, _function=function):
         return products.product(spec, tiling)

@@ -93,9 +93,7 @@ def test_registers_hold_everything(cache, name):
         _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
         registers = int(re.search(r"Used (\d+) registers", log)[1])
-        assert (
-            tiling.least_registers(spec) <= registers <= 65536 // tiling.launch(spec, chip).threads
-        )
+        assert tiling.least_registers <= registers <= 65536 // tiling.launch(spec, chip).threads
 
 
 def test_source_that_does_not_compile_is_the_fault_of_its_variant(cache):

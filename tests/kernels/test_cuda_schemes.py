@@ -14,12 +14,13 @@ from saliq.kernels.weight import prepare_records
 from . import emulation, reference
 from .reference import BFLOAT, BYTE_INPUTS, HALF, INTEGERS, WEIGHTS_ONLY, assert_matches, weight_in
 
-FEW_ROWS, MANY_ROWS = Mma(4, 2, 4, 2), Tiled(32, 2, 1, 3)
+FEW_ROWS, MANY_ROWS = Mma(4, 2, 4, 2), Tiled(32, 2, stages=3)
+SPLIT = Tiled(16, 4, split=2, stages=2)
 HOPPER = [Wgmma(16, 2, 1, 8, 2, split=2, stages=2), Wgmma(128, 2, 2, 2, 1, stages=2)]
 IN_BYTES = [
     Wgmma(16, 1, 1, 8, 4, split=2, stages=2, takes_bytes=True),
-    Wgmma(96, 2, 2, 2, 1, stages=3, takes_bytes=True),
-    Wgmma(192, 2, 1, 4, 1, stages=2, takes_bytes=True),
+    Wgmma(128, 3, 1, 4, 1, split=2, stages=2, takes_bytes=True),
+    Wgmma(256, 2, 1, 4, 1, stages=2, takes_bytes=True),
 ]
 # Hopper sums FP8 products in about 14 bits, with no rounding.
 FP8_SUMS = 0.005
@@ -32,8 +33,8 @@ def runs_on(device, tilings):
 
 
 EMULATED, ON_GPU = (
-    runs_on("cpu", [FEW_ROWS, MANY_ROWS]),
-    runs_on("cuda", [FEW_ROWS, MANY_ROWS, *HOPPER]),
+    runs_on("cpu", [FEW_ROWS, MANY_ROWS, SPLIT]),
+    runs_on("cuda", [FEW_ROWS, MANY_ROWS, SPLIT, *HOPPER]),
 )
 
 

@@ -123,6 +123,13 @@ def test_a_device_with_kernels_runs_and_saves_the_same(result_of, monkeypatch, f
     torch.testing.assert_close(logits_of(model.cpu()), logits_of(plain), atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8-block"])
+def test_rounded_inputs_do_not_cost_a_model_its_fast_path(result_of, scheme):
+    """They would magnify the fused kernels' last bits beyond what the trial allows."""
+    model = saliq.load(result_of("qwen2", scheme)[0], torch.bfloat16)
+    assert fast_path(model) is not None
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen2", "qwen2_moe"])
 @pytest.mark.parametrize("scheme", ["nvfp4a16", "mxfp4", "fp8", "w8a8", "w4afp8"])

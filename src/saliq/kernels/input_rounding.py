@@ -2,17 +2,37 @@
 
 import functools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from saliq.core.errors import first_line
+from saliq.core.torch_compat import is_observed
 from saliq.schemes.inputs import InputScheme, Int8Inputs
 
 logger = logging.getLogger(__name__)
 
 # One program holds a whole group in its registers.
 WIDEST_FUSED_GROUP = 1 << 16
+
+_is_on = ContextVar("rounds_inputs", default=True)
+
+
+@contextmanager
+def switched_off() -> Iterator[None]:
+    """In this thread. Rounding magnifies the slightest difference between two ways to one sum."""
+    token = _is_on.set(False)
+    try:
+        yield
+    finally:
+        _is_on.reset(token)
+
+
+def is_on() -> bool:
+    return _is_on.get()
 
 
 @functools.cache
@@ -39,7 +59,7 @@ def _suits_kernel(scheme: InputScheme, in_features: int) -> bool:
 
 
 def rounded(scheme: InputScheme, x: Tensor) -> Tensor:
-    if not (is_fused(x.device) and _suits_kernel(scheme, x.shape[-1])):
+    if not (x.numel() and is_fused(x.device) and _suits_kernel(scheme, x.shape[-1])):
         return scheme.rounded(x).to(x.dtype)
     from saliq.kernels.triton import rounding
 
@@ -48,5 +68,9 @@ def rounded(scheme: InputScheme, x: Tensor) -> Tensor:
 
 def straight_through(scheme: InputScheme, x: Tensor) -> Tensor:
     """A gradient, such as an adapter's, goes through the rounding as if it were not there."""
-    values = scheme.rounded(x.detach()).to(x.dtype)
+    if not is_on():
+        return x
+    plain = x.detach()
+    is_seen = is_observed(plain)  # A compiler or a mode must see the operations.
+    values = scheme.rounded(plain).to(x.dtype) if is_seen else rounded(scheme, plain)
     return values + (x - x.detach()) if x.requires_grad else values

@@ -11,6 +11,7 @@ divisors `[panel, 64]`, so that 16-bit arithmetic has the range for them.
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ CHUNK = 128
 _FLOATS = {4: E2M1, 8: E4M3}
 _NARROW = (torch.float16, torch.bfloat16)
 _NVFP4_GROUP = 16
+# Where each bit of a byte of two FP4 codes is stored. See `unlifted` in records.cuh.
+_FP4_PLACES = (1, 2, 3, 7, 4, 5, 6, 0)
 
 
 class Records(NamedTuple):
@@ -133,6 +136,13 @@ def _from_stream(stream: Tensor, bits: int) -> Tensor:
     return torch.stack(codes, 1)
 
 
+def _moved_bits(stream: Tensor, old: Iterable[int], new: Iterable[int]) -> Tensor:
+    moved = torch.zeros_like(stream)
+    for source, target in zip(old, new, strict=True):
+        moved |= (stream >> source & 1) << target
+    return moved
+
+
 def _relative_steps(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """And each output's divisor, which gives its steps back exactly."""
     steps = weight.steps.float()
@@ -154,6 +164,8 @@ def pack(weight: QuantizedWeight) -> tuple[Records, tuple[Tensor, ...]]:
     codes = in_panels(pad(weight.codes, (0, -weight.in_features % CHUNK)))
     panels, chunks = len(codes), codes.shape[2] // CHUNK
     streams = _as_stream(_reorder(codes, _LOGICAL, _STREAMS, chunk=chunks), bits)
+    if (levels, bits) == ("fp", 4):
+        streams = _moved_bits(streams, range(8), _FP4_PLACES)
     packed = _reorder(streams, _BY_STREAM, _STORED, **_loads(bits))
 
     width = span(weight.group_width, weight.in_features)
@@ -180,6 +192,8 @@ def unpack(
     records, bits = tensors[0], layout.bits
     outputs, chunks = len(records) * PANEL, records.shape[1]
     streams = _reorder(records[..., : layout.code_bytes], _STORED, _BY_STREAM, **_loads(bits))
+    if layout.elements is E2M1:
+        streams = _moved_bits(streams, _FP4_PLACES, range(8))
     codes = _reorder(_from_stream(streams, bits), _STREAMS, _LOGICAL, chunk=chunks)
     codes = codes.reshape(outputs, -1)[:, :in_features]
 

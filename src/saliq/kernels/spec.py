@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from saliq.kernels import layouts, records
+from saliq.kernels import input_rounding, layouts, records
 from saliq.kernels.weight import KernelWeight, bits_of
 from saliq.schemes.inputs import InputScheme
 
@@ -81,7 +81,8 @@ class MatmulSpec(NamedTuple):
         cls, weight: KernelWeight, rows: int, dtype: torch.dtype, experts: int = 0
     ) -> "MatmulSpec":
         described = weight.tensors[0].device, weight.step_dtype, *weight.description
-        return cls(*described, rows, dtype, experts, _exact.get(), weight.inputs)
+        inputs = weight.inputs if weight.inputs and input_rounding.is_on() else None
+        return cls(*described, rows, dtype, experts, _exact.get(), inputs)
 
     @property
     def bits(self) -> int:

@@ -53,7 +53,7 @@ class ExpandingModule(PackedModule):
         if (zeros == zeros[0, 0]).all():
             zeros = zeros[:1, :1]
         tensors = [codes.contiguous(), steps.view(torch.uint8), zeros.clone()]
-        self._step_dtype = steps.dtype
+        self._step_dtype, self.rounds_inputs = steps.dtype, weight.inputs is not None
         self._form = weight.mapped(lambda tensor: torch.empty(0))  # all but the tensors
         self._device, self.offloaded = codes.device, store is not None
         self.packed = tuple(store(tensors) if store else tensors)

@@ -41,6 +41,7 @@ class PackedModule(nn.Module):
     """
 
     saved_as: tuple[Layout, Scheme] = (AWQ.layout, IntegerScheme())
+    rounds_inputs = False
     float_class: ClassVar[type[nn.Module]]  # what `unpack` makes of it
 
     def start_empty(self, in_features: int, out_features: int, dtype: torch.dtype) -> None:
@@ -158,6 +159,7 @@ class KernelLinear(QuantizedLinear):
         self, weight: QuantizedWeight, device: torch.device, store: Store | None = None
     ) -> None:
         packed, self._global_scale = kernels.prepare(weight, device), weight.global_scale
+        self.rounds_inputs = weight.inputs is not None
         self._device, self.offloaded = packed.tensors[0].device, store is not None
         self.adopt(replace(packed, tensors=tuple(store(packed.tensors))) if store else packed)
 
@@ -222,7 +224,8 @@ def unpack(layer: nn.Module) -> nn.Parameter:
         attributes, on_unpack = vars(layer), layer.on_unpack
         for name in ("packed", "offloaded", "on_unpack", "_dtype", "_device"):
             del attributes[name]
-        attributes.pop("saved_as", None)
+        for name in ("saved_as", "rounds_inputs"):
+            attributes.pop(name, None)
         torch_compat.become(layer, layer.float_class, layer._take_packed_buffers())
         layer.register_parameter("weight", weight)
         rebind_dispatched_forward(layer)

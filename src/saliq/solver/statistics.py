@@ -66,6 +66,11 @@ class Statistics:
         )
 
 
+def column_energies(rows: Tensor) -> Tensor:
+    """Each in the way that its device is fastest at."""
+    return rows.norm(dim=0).square() if rows.is_cuda else rows.square().sum(0)
+
+
 def sums_input_drift(inputs: int, outputs: int, joins_stream: bool) -> bool:
     """Whether it is cheaper to multiply the drift by the weight once, at the end."""
     return not joins_stream and inputs <= 2 * outputs
@@ -126,8 +131,7 @@ class Accumulator:
         if self._inputs is not None:
             self._inputs.append(inputs.to(self._dtype, copy=True))
         if not self._panels:
-            squares = inputs.norm(dim=0).square() if inputs.is_cuda else inputs.square().sum(0)
-            self._moments.diagonal().add_(squares)
+            self._moments.diagonal().add_(column_energies(inputs))
             return
         cast = inputs.to(self._dtype)
         for start, stop in self._panels:

@@ -84,6 +84,7 @@ static float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 static u32 shared_address(const void *) { return 0; }
 static void let_next_kernel_start() {}
 static void await_inputs() {}
+static u32 twice(u32 pair, bool upper) { return (pair >> 16 * upper & 0xffff) * TWICE; }
 static u32 mask_and_set(u32 word, u32 mask, u32 set) { return (word & mask) | set; }
 
 template <bool IS_BFLOAT> static float widen(u16 bits) {
@@ -105,7 +106,7 @@ static u32 multiply_add(u32 a, u32 b, u32 c) {
 
 static void copy(u8 *target, const void *source, bool exists = true) {
     static const uint4 zeros = {};
-    if ((u64)target % 16 || (u64)source % 16) abort();
+    if ((u64)target % 16 || (exists && (u64)source % 16)) abort();
     self().stages.back().push_back({target, exists ? source : &zeros});
 }
 

@@ -30,7 +30,8 @@ struct alignas(64) Arguments {
     const float *divisors;
     const void *bias, *routes;
     u16 *result;
-    int bias_type, rows, in_features, out_features, experts, row_tiles, stages, inbox, repeats, routes_are_settled;
+    struct float4 *partial_sums;
+    int bias_type, rows, in_features, out_features, experts, row_tiles, stages, inbox, split, repeats, routes_are_settled;
 };
 
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }

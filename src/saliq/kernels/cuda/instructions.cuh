@@ -75,6 +75,13 @@ INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
     return pair;
 }
 
+// Written so, it costs nothing: a multiplication can read either half of a register twice.
+INLINE u32 twice(u32 pair, bool upper) {
+    if (upper) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(pair));
+    else asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(pair));
+    return pair;
+}
+
 INLINE u32 mask_and_set(u32 word, u32 mask, u32 set) {
     u32 bits;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(word), "r"(mask), "r"(set));

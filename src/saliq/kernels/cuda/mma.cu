@@ -44,8 +44,10 @@ INLINE void load_inputs(const u8 *stage, int fragment, int slice, int lane, u32 
     load_matrices(stage + CODES_BYTES + row * ROW_BYTES + slice * 32 + lane / 8 * 16, x);
 }
 
-// Steps multiply each span's sums and not its weights, which is both cheaper and exact.
+// Steps multiply each span's sums, which is both cheap and exact. FP4's spans are too short for that,
+// but their steps and levels have so few bits that the weights are exact too.
 INLINE void multiply_stage(const u8 *stage, int lane, float4 (&totals)[STRIPS][FRAGMENTS]) {
+    constexpr bool SCALES_WEIGHTS = MANTISSA == 1;
     Codes codes[STRIPS];
     Span spans[STRIPS];
     u32 x[FRAGMENTS][4];
@@ -58,12 +60,13 @@ INLINE void multiply_stage(const u8 *stage, int lane, float4 (&totals)[STRIPS][F
             if (slice % 4 == 0) codes[s].load(seat, slice / 4);
             if (slice % SPAN_SLICES == 0) spans[s].load(seat, slice / SPAN_SLICES);
             u32 levels[4];
-            spans[s].levels(codes[s], slice % 4, levels);
+            if (SCALES_WEIGHTS) spans[s].weights(codes[s], slice % 4, levels);
+            else spans[s].levels(codes[s], slice % 4, levels);
             UNROLLED for (int f = 0; f < FRAGMENTS; f++) {
                 float4 &sum = sums[s][f], &total = totals[s][f];
                 if (slice % SPAN_SLICES == 0) sum = make_float4(0, 0, 0, 0);
-                accumulate(sum, levels, x[f] + slice % 2 * 2);
-                if ((slice + 1) % SPAN_SLICES) continue;
+                accumulate(SCALES_WEIGHTS ? total : sum, levels, x[f] + slice % 2 * 2);
+                if (SCALES_WEIGHTS || (slice + 1) % SPAN_SLICES) continue;
                 const float even = spans[s].step(0), odd = spans[s].step(1);
                 total.x += sum.x * even, total.z += sum.z * odd;
                 if (ROWS > 1) total.y += sum.y * even, total.w += sum.w * odd;

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from saliq.core.cuda import compiler, driver
 from saliq.core.errors import VariantError
-from saliq.kernels.cuda.tilings import FLOAT_TYPES, Chip, Tiling, Wgmma
+from saliq.kernels.cuda.tilings import FLOAT_TYPES, Chip, Tiled, Tiling, Wgmma
+from saliq.kernels.layouts import PANEL
 from saliq.kernels.spec import Fusion, MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight
 
 # `Arguments` in common.cuh.
-_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s7Q10i32x")
+_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s8Q11i20x")
 _BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _HEADERS = ("common.cuh", "instructions.cuh", "records.cuh", "tiles.cuh")
 
@@ -58,10 +60,16 @@ def _in_bytes(x: Tensor, weight: KernelWeight) -> tuple[Tensor, Tensor]:
     return levels.view(torch.int16), row_steps
 
 
+def _finisher(spec: MatmulSpec, tiling: Tiled, may_start_early: bool) -> Callable[[bytes], None]:
+    function = _function("sums", spec.device, *tiling.macros(spec).items())
+    blocks = tiling.tiles(spec) * tiling.panels * tiling.rows // 8
+    return function.launcher(blocks, 128, 0, 1, may_start_early)
+
+
 def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
     chip = chip_of(spec.device)
     function = _function(tiling.name, spec.device, *tiling.macros(spec).items())
-    if function.registers < tiling.least_registers(spec):
+    if function.registers < tiling.least_registers:
         raise VariantError(f"The compiler gave {tiling} only {function.registers} registers.")
     blocks, threads, shared_bytes, cluster, inbox = tiling.launch(spec, chip)
     may_start_early = chip.capability >= (9, 0)
@@ -70,7 +78,11 @@ def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
     sizes = (rows, inputs, outputs, spec.experts, spec.row_tiles(tiling.rows), tiling.stages)
     has_map, takes_bytes = isinstance(tiling, Wgmma), tiling.takes_bytes
     activation, repeats, routes_are_settled = spec.fusion or Fusion()
-    sizes_and_flags = (*sizes, inbox, repeats, routes_are_settled)
+    split, finish, partial_sums = 1, None, 0
+    if isinstance(tiling, Tiled) and tiling.split > 1:
+        split, finish = tiling.split, _finisher(spec, tiling, may_start_early)
+        partial_sums = blocks * tiling.panels * PANEL * tiling.rows
+    sizes_and_flags = (*sizes, inbox, split, repeats, routes_are_settled)
     width = outputs if activation is None else outputs // 2
     starts_as_zeros = spec.experts and spec.fusion is None
 
@@ -88,9 +100,12 @@ def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
         if has_map:
             matrix = x.data_ptr(), rows, x.shape[-1]
             described = driver.tensor_map(function.device, *matrix, tiling.rows)
-        pointers = map(_address, (x, row_steps, records, divisors, bias, routes, result))
+        parts = x.new_empty(partial_sums, dtype=torch.float32) if finish else None
+        pointers = map(_address, (x, row_steps, records, divisors, bias, routes, result, parts))
         bias_type = 0 if bias is None else FLOAT_TYPES[bias.dtype]
-        launch(_ARGUMENTS.pack(described, *pointers, bias_type, *sizes_and_flags))
+        launch(arguments := _ARGUMENTS.pack(described, *pointers, bias_type, *sizes_and_flags))
+        if finish:
+            finish(arguments)
         return result
 
     return multiply

@@ -85,9 +85,17 @@ struct Codes {
     INLINE u32 unlifted(int pair) const {
         constexpr u32 MAGNITUDES = (((1 << (BITS - 1)) - 1) << (FRACTION_BITS - MANTISSA)) * TWICE;
         const u32 word = words[pair * BITS / 16];
-        const int place = pair * BITS % 16;
-        const u32 signs = shifted_up(word, 16 - BITS - place) & SIGNS;
-        return mask_and_set(shifted_up(word, FRACTION_BITS - MANTISSA - place), MAGNITUDES, signs);
+        const int place = pair * BITS % 16 / 8 * 8, odd = pair % 2;
+        if (BITS == 8) {
+            const u32 signs = word << (8 - place) & SIGNS;
+            return mask_and_set(shifted_up(word, FRACTION_BITS - MANTISSA - place), MAGNITUDES, signs);
+        }
+        // A byte's bits are the even output's sign, the odd one's magnitude, the even one's, and the odd
+        // one's sign. One multiplication shifts a sign and its magnitude by different amounts.
+        const u32 own = word >> place & (odd ? 0x71 : 0x8e) * TWICE;
+        if (BFLOAT) return own * (odd ? 1 << 15 | 1 << 2 : 1 << 8 | 1 << 5) & (SIGNS | MAGNITUDES);
+        const u32 as_even = odd ? (word << 7 & 0x80808080) | (word >> 3 & ~0x80808080) : word;
+        return as_even << (8 - place) & (SIGNS | MAGNITUDES);
     }
 
     // The levels of two slices as 8-bit operands. They suit inputs whose octets are interleaved.
@@ -143,7 +151,7 @@ struct Span {
     // Small floats' steps are under 2, so they have room for what the levels lack.
     INLINE u32 lifted_step_twice(int odd) const {
         if (STEP_TYPE != FLOAT32 && BFLOAT == STEPS_ARE_BFLOAT)
-            return __byte_perm(LIFT ? multiply(steps, power_of_two(LIFT)) : steps, 0, odd ? 0x3232 : 0x1010);
+            return twice(LIFT ? multiply(steps, power_of_two(LIFT)) : steps, odd);
         const float lifted = step(odd) * __uint_as_float((127 + LIFT) << 23);
         return narrow(lifted, lifted);
     }

@@ -72,6 +72,11 @@ struct Tile {
     }
 };
 
+// A block's, by strip, fragment and lane.
+INLINE float4 *partial_sums(const Arguments &a, int block, int tile_panels) {
+    return a.partial_sums + (u64)block * tile_panels * 4 * FRAGMENTS * 32;
+}
+
 INLINE float load_bias(const Arguments &a, int output) {
     if (!a.bias) return 0;
     if (a.bias_type == FLOAT32) return ((const float *)a.bias)[output];
@@ -82,6 +87,16 @@ INLINE float load_bias(const Arguments &a, int output) {
 INLINE float activated(float x) {
     const float inner = GATE == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
     return __fdividef(x, 1 + __expf(-inner));
+}
+
+// Of `count` partial sums, `distance` apart. Their order is fixed, so results repeat.
+INLINE float4 total_of(const float4 *parts, int count, int distance) {
+    float4 total = parts[0];
+    _Pragma("unroll 4") for (int i = 1; i < count; i++) {
+        const float4 part = parts[i * distance];
+        total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    }
+    return total;
 }
 
 // Writes the fragments of one strip. In each, a lane has two outputs of two rows.
@@ -135,13 +150,8 @@ struct Writer {
         store<true>(8 * fragment + !is_gate, gated[0], gated[1]);
     }
 
-    // Adds up `count` partial sums, `distance` apart. Their order is fixed, so results repeat.
     INLINE void write_total(int fragment, const float4 *parts, int count, int distance) const {
-        float4 total = parts[0];
-        _Pragma("unroll 4") for (int i = 1; i < count; i++) {
-            const float4 part = parts[i * distance];
-            total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
-        }
+        const float4 total = total_of(parts, count, distance);
         if (!GATE && stride % 2) write<false>(fragment, total);
         else write<true>(fragment, total);
     }

@@ -84,7 +84,8 @@ class Mma(NamedTuple):
     def takes_bytes(self) -> bool:
         return False
 
-    def least_registers(self, spec: MatmulSpec) -> int:
+    @property
+    def least_registers(self) -> int:
         return 0
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
@@ -103,6 +104,7 @@ class Tiled(NamedTuple):
     rows: int
     panels: int
     resident: int = 1  # blocks that must fit on a multiprocessor together
+    split: int = 1  # blocks that share a tile's inputs
     stages: int = 0  # none until `filled`
 
     @property
@@ -113,12 +115,16 @@ class Tiled(NamedTuple):
     def takes_bytes(self) -> bool:
         return False
 
-    def least_registers(self, spec: MatmulSpec) -> int:
+    @property
+    def least_registers(self) -> int:
         return 0
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
         own = {"PANELS": self.panels, "RESIDENT": self.resident, "STAGES": self.stages}
         return _common_macros(spec, self.rows) | own
+
+    def tiles(self, spec: MatmulSpec) -> int:
+        return spec.row_tiles(self.rows) * -(-spec.panels // self.panels)
 
     def _stage_bytes(self, spec: MatmulSpec) -> int:
         return self.panels * PANEL // STRIP * _record_bytes(spec) + self.rows * _PADDED_ROW_BYTES
@@ -126,10 +132,10 @@ class Tiled(NamedTuple):
     def filled(self, spec: MatmulSpec, chip: Chip) -> "Tiled":
         """With as many stages as fit and are of use. The kernel needs two."""
         fit = chip.bytes_for_each(self.resident) // self._stage_bytes(spec)
-        return self._replace(stages=max(2, min(fit, 8)))
+        return self._replace(stages=max(2, min(fit, 6)))
 
     def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
-        blocks = spec.row_tiles(self.rows) * -(-spec.panels // self.panels)
+        blocks = self.tiles(spec) * self.split
         return Launch(blocks, 256, self.stages * self._stage_bytes(spec))
 
 
@@ -149,22 +155,15 @@ class Wgmma(NamedTuple):
     def name(self) -> str:
         return "wgmma"
 
-    def scales_sums(self, spec: MatmulSpec) -> bool:
-        if self.takes_bytes:
-            return spec.group_width < spec.in_features
-        return self.rows <= 32 and spec.span == CHUNK
-
-    def sums(self, spec: MatmulSpec) -> int:
-        """The registers that a thread needs for them."""
-        return self.panels * self.rows // (1 if self.scales_sums(spec) else 2)
-
-    def _registers(self, spec: MatmulSpec) -> tuple[int, int, int]:
-        is_short = self.resident == 1 and self.teams * self.sums(spec) >= 192
+    @property
+    def _registers(self) -> tuple[int, int, int]:
+        is_short = self.resident == 1 and self.teams * self.panels * self.rows >= 384
         return _REGISTER_TRADES[self.teams] if is_short else (0, 0, 0)
 
-    def least_registers(self, spec: MatmulSpec) -> int:
+    @property
+    def least_registers(self) -> int:
         """With fewer at the start, consumers would wait forever for the producer's."""
-        return self._registers(spec)[0]
+        return self._registers[0]
 
     def _instruction(self, spec: MatmulSpec) -> dict[str, int | str]:
         """C++ cannot write out a list of operands whose length varies."""
@@ -185,12 +184,15 @@ class Wgmma(NamedTuple):
         }
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
-        scales_sums, (_, consumer, producer) = self.scales_sums(spec), self._registers(spec)
+        scales_sums = self.rows <= 32 and spec.span == CHUNK
+        has_byte_groups = self.takes_bytes and spec.group_width < spec.in_features
+        _, consumer, producer = self._registers
         own = {
             "TEAMS": self.teams,
             "PANELS": self.panels,
             "BATCH": self.batch if scales_sums else min(self.batch, 4),
             "SCALES_SUMS": int(scales_sums),
+            "RESCALES": int(has_byte_groups and not scales_sums),
             "RESIDENT": self.resident,
             "CONSUMER_REGISTERS": consumer,
             "PRODUCER_REGISTERS": producer,
@@ -226,7 +228,7 @@ class Wgmma(NamedTuple):
         blocks = tiles * self.split
         if self.split == 1:
             blocks = min(tiles, chip.processors * self.resident)
-        threads = 128 * self.teams + (128 if self.least_registers(spec) else 32)
+        threads = 128 * self.teams + (128 if self.least_registers else 32)
         inbox = _BARRIER_BYTES + (ring if self._separate_bytes else 0)
         shared_bytes = max(_BARRIER_BYTES + ring, inbox + self._inbox_bytes)
         return Launch(blocks, threads, shared_bytes, self.split, inbox)

@@ -26,6 +26,7 @@ _FAMILIES = (
     Wgmma(48, 1, 1, 4, 3),
     Wgmma(48, 1, 2, 2, 2),
     Wgmma(64, 1, 2, 2, 2),
+    Wgmma(64, 1, 1, 4, 3),
     Wgmma(64, 2, 1, 4, 1),
     Wgmma(64, 3, 1, 4, 1),
     Wgmma(96, 1, 1, 4, 2),
@@ -37,15 +38,21 @@ _FAMILIES = (
     Wgmma(128, 3, 1, 4, 1),
     Wgmma(128, 2, 2, 2, 1),
     Wgmma(160, 2, 1, 4, 1),
+    Wgmma(144, 3, 1, 4, 1),
+    Wgmma(160, 3, 1, 4, 1),
     Wgmma(192, 2, 1, 4, 1),
     Wgmma(256, 2, 1, 4, 1),
 )
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _TILED = (
-    *(Tiled(rows, panels) for rows in (32, 48, 64) for panels in (1, 2, 4)),
-    *(Tiled(rows, panels) for rows in (96, 128) for panels in (1, 2)),
-    *(Tiled(rows, panels, 2) for rows in (32, 48, 64) for panels in (1, 2)),
+    *(Tiled(rows, 4) for rows in (16, 32, 48, 64)),
+    *(Tiled(rows, 2, 2) for rows in (16, 32, 48, 64)),
+    *(Tiled(rows, 4, 2) for rows in (16, 32)),
+    *(Tiled(rows, 2) for rows in (64, 96, 128)),
 )
+# The partial sums of `Tiled` go through memory. Past so many blocks for each multiprocessor, they
+# cost more than an even load spares.
+_MOST_SPLIT_BLOCKS = 8
 
 
 def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
@@ -98,23 +105,17 @@ def _microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     return max(throughput, latency) * -(-spec.chunks // tiling.split) + waves * ending
 
 
-def _has_registers(tiling: Wgmma, spec: MatmulSpec) -> bool:
-    """The families are made for one set of sums. 8-bit products in groups need two."""
-    if not (tiling.takes_bytes and tiling.scales_sums(spec)):
-        return True
-    return tiling.sums(spec) <= {1: 96 if tiling.resident == 2 else 48, 2: 192, 3: 96}[tiling.teams]
-
-
 def wgmma_choices(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> list[Wgmma]:
-    rows = spec.typical_rows
+    rows, has_byte_groups = spec.typical_rows, takes_bytes and spec.group_width < spec.in_features
     tilings = (
         family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _FAMILIES
+        if family.panels == 1 or not has_byte_groups
         if min(rows // 4, 64) <= family.rows < (4 if spec.experts else 2) * max(rows, 16)
         for split in _SPLITS
         if split == 1 or 2 * split <= spec.chunks
     )
-    return [t for t in tilings if _fits(t, spec, chip) and _has_registers(t, spec)]
+    return [t for t in tilings if _fits(t, spec, chip)]
 
 
 def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip) -> bool:
@@ -129,7 +130,14 @@ def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
 
 
 def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
-    tilings = (family.filled(spec, chip) for family in _TILED)
+    tilings = (
+        family._replace(split=split).filled(spec, chip)
+        for family in _TILED
+        if min(spec.typical_rows // 2, 48) <= family.rows < 4 * max(spec.typical_rows, 8)
+        for split in _SPLITS
+        if split == 1 or 2 * split <= spec.chunks
+        if split == 1 or split * family.tiles(spec) <= _MOST_SPLIT_BLOCKS * chip.processors
+    )
     return [tiling for tiling in tilings if _fits(tiling, spec, chip)]
 
 

@@ -132,9 +132,10 @@ template <int PENDING> INLINE void await_batches() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// Under SCALES_SUMS a chunk's steps multiply its sums: with few rows there are fewer of those than
-// weights, and 8-bit levels have no room for steps. Otherwise the tensor cores never pause, and
-// steps multiply the weights, or the final sums if inputs are bytes and an output has one step.
+#if !RESCALES
+// With few rows there are fewer sums than weights, so under SCALES_SUMS a chunk's steps multiply
+// its sums. Otherwise the tensor cores never pause, and steps multiply the weights, or the final sums
+// if inputs are bytes and an output has one step.
 INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int warp, int lane, Sums &sums) {
     static_assert(SCALES_SUMS ? SPAN == CHUNK : BATCH < SLICES, "one span a chunk, or two batches");
     constexpr int EACH_BATCH = BATCH / DEPTH * PANELS;
@@ -195,6 +196,48 @@ INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int 
         UNROLLED for (int i = 0; i < 4 * FRAGMENTS; i++)
             sums[p][i] = BYTE_INPUTS ? parts[p][i] * spans[p].step(i / 2 % 2) : parts[p][i];
 }
+#else
+// For bytes in groups: 8-bit levels have no room for steps, and registers have none for a second set
+// of sums. So the sums are counted in the present step, and converted whenever that changes. The
+// tensor cores meanwhile work for another team.
+INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int warp, int lane, Sums &sums) {
+    static_assert(PANELS == 1, "the compiler would make one panel's products wait for the other's");
+    constexpr float LEAST_STEP = 0x1p-30f;  // of an output's largest
+    float units[2] = {};
+    u32 previous = 0;
+    _Pragma("unroll 1") for (int chunk = share.first_chunk; chunk < share.end_chunk; chunk++) {
+        await_barrier(ring.filled(), ring.parity);
+        const Seat seat(shared + warp / 4 * PANEL_BYTES + ring.records_offset(), warp % 4, 4, lane);
+        Codes codes[2];
+        Span span;
+        codes[0].load(seat, 0), codes[1].load(seat, 1), span.load(seat, 0);
+        float ratios[2];
+        UNROLLED for (int odd = 0; odd < 2; odd++) {
+            const float step = fabsf(span.step(odd)) < LEAST_STEP ? LEAST_STEP : span.step(odd);
+            ratios[odd] = __fdividef(units[odd], step), units[odd] = step;
+        }
+        await_batches<0>();
+        pin(sums);
+        if (previous && lane == 0) arrive(previous);
+        UNROLLED for (int i = 0; i < 4 * FRAGMENTS; i++) sums[0][i] *= ratios[i / 2 % 2];
+        pin(sums);
+        UNROLLED for (int i = 0; i < 4; i++) {
+            u32 weights[4];
+            codes[i / 2].bytes(i % 2 * 2, weights);
+            UNROLLED for (int j = 0; j < 4; j++) asm volatile("" : "+r"(weights[j]));
+            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            accumulate<1>(sums[0], weights, ((ring.inputs() & 0x3ffff) >> 4) + 2 * i);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        previous = ring.emptied();
+        ring.advance();
+    }
+    await_batches<0>();
+    pin(sums);
+    if (lane == 0) arrive(previous);
+    UNROLLED for (int i = 0; i < 4 * FRAGMENTS; i++) sums[0][i] *= units[i / 2 % 2];
+}
+#endif
 
 INLINE int strip_of(const Tile &tile, int warp, int p) {
     return (tile.panel + warp / 4 * PANELS + p) * 4 + warp % 4;

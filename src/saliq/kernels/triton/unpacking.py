@@ -20,10 +20,15 @@ def _words(lanes: tl.tensor, word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _codes(start: tl.tensor, RECORD: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+def _codes(
+    start: tl.tensor, RECORD: tl.constexpr, BITS: tl.constexpr, IS_FLOAT: tl.constexpr
+) -> tl.tensor:
     lanes = start.to(tl.pointer_type(tl.int32)) + tl.arange(0, 32) // 8 * (RECORD // 4)
     if 16 % BITS == 0:
         words = _words(lanes, tl.arange(0, BITS), BITS)[:, :, :, :, None]
+        if IS_FLOAT and BITS == 4:
+            even = (words >> 1 & 0x07070707) | (words >> 4 & 0x08080808)
+            words = even | (words & 0x70707070) | (words & 0x01010101) << 7
         pairs = words >> (tl.arange(0, 16 // BITS) * BITS)[None, None, None, None, :]
         pairs = pairs.reshape(32, 2, 4, 16)
     else:
@@ -64,7 +69,7 @@ def record_weights(
     SPAN_BYTES: tl.constexpr = _STRIP * (STEP_BYTES + 1 if divisors is None else STEP_BYTES)
     RECORD: tl.constexpr = CODE_BYTES + SPANS * SPAN_BYTES
     start = records + (panel.to(tl.int64) * tl.cdiv(in_features, _CHUNK) + chunk) * (4 * RECORD)
-    codes = _codes(start, RECORD, BITS).reshape(_PANEL, SPANS, SPAN)
+    codes = _codes(start, RECORD, BITS, IS_FLOAT).reshape(_PANEL, SPANS, SPAN)
 
     outputs = tl.arange(0, _PANEL)[:, None]
     spans = outputs // _STRIP * RECORD + CODE_BYTES + tl.arange(0, SPANS)[None, :] * SPAN_BYTES

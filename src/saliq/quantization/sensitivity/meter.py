@@ -1,5 +1,7 @@
 """How much quantizing each layer of a block would add to the KL, to second order."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,12 +12,18 @@ from saliq.schemes.base import Scheme
 from saliq.solver import grid, stacks
 from saliq.solver.scales import ScaleRules, spread
 from saliq.solver.solve import solve
-from saliq.solver.statistics import Accumulator, Statistics
+from saliq.solver.statistics import Accumulator, Statistics, column_energies
 
 _SAMPLED_OUTPUTS = 64
 _SAMPLED_EXPERTS = 4
 # Roughly what the solver leaves of plain rounding's error in a feed-forward layer.
 _LEFT_BY_SOLVING = 0.5
+
+
+class _Weighted(NamedTuple):
+    accumulator: Accumulator
+    inputs: Tensor
+    by_token: Tensor
 
 
 class SensitivityMeter:
@@ -33,6 +41,7 @@ class SensitivityMeter:
             and (linears := [name for name in group.consumers if name not in forward.experts])
         }
         self._inputs: dict[str, Accumulator] = {}
+        self._last: _Weighted | None = None
         for linears in self._members.values():
             shared = Accumulator(forward.weights[linears[0]], forward.dtype)
             self._inputs |= dict.fromkeys(linears, shared)
@@ -45,17 +54,29 @@ class SensitivityMeter:
         }
 
     def add(self, layer: str, inputs: Tensor, gradient: Tensor) -> None:
-        squares = gradient.square()
-        weighted = inputs * squares.sum(1, keepdim=True).sqrt_()
-        if layer in self._inputs:
-            self._inputs[layer].add(weighted, None, None)
-            self._energies[layer] += squares.sum(0)
+        by_token = torch.linalg.vector_norm(gradient, dim=1, keepdim=True)
+        if layer not in self._inputs:
+            self._energies[layer] += (inputs * by_token).square().sum()
+            return
+        self._energies[layer] += column_energies(gradient)
+        # Linears that read one tensor follow each other, and one product serves them all.
+        accumulator, last = self._inputs[layer], self._last
+        if last and last.accumulator is accumulator and last.inputs.is_set_to(inputs):
+            last.by_token.hypot_(by_token)
         else:
-            self._energies[layer] += weighted.square().sum()
+            self._count_last()
+            self._last = _Weighted(accumulator, inputs, by_token)
+
+    def _count_last(self) -> None:
+        if self._last is not None:
+            (accumulator, inputs, by_token), self._last = self._last, None
+            weighted = torch.empty_like(inputs, dtype=self._forward.dtype)
+            accumulator.add(torch.mul(inputs, by_token, out=weighted), None, None)
 
     def finish(self) -> dict[str, float]:
         """Summed over all ranks' tokens, by linear or module of experts. For a mix, by stack."""
         forward, world = self._forward, self._forward.run.world
+        self._count_last()
         world.sum_each(self._energies.values())
         sensitivity: dict[str, float] = {}
         for name in forward.consumers:

@@ -43,8 +43,9 @@ from saliq.engine.runners.fused.passes import Inputs, Shape, Span, flattened
 from saliq.engine.runners.fused.path import FastPath, cache_in
 from saliq.engine.runners.fused.routing import Routes
 from saliq.hf import internals
+from saliq.kernels import input_rounding
 from saliq.kernels.fused_ops import AttentionSpec, FusedOps, fused_ops_for
-from saliq.layers.linear import PackedLinear
+from saliq.layers.linear import PackedLinear, PackedModule
 
 logger = logging.getLogger(__name__)
 
@@ -170,23 +171,28 @@ def build(model: Any, ops: FusedOps) -> FastPath:
         raise UnsuitedError("it attends in chunks")
     # Merged weights outlive this, and may be trained through.
     with torch.inference_mode(False), torch.no_grad(), kernels.exact():
-        trial = _Trial(model, config.vocab_size)
-        if not _counts_from_zero(model, trial.tokens):
-            raise UnsuitedError("it numbers its positions in a way of its own")
-        # PyTorch's attention cannot cap scores, and older transformers then leaves that out.
-        caps_scores = internals.attention_of(config) != "sdpa"
-        fused_model = shallow_copy(model, attention.NAME)
-        keep_latents(fused_model, trial.layout)
-        forward = FusedForward(fused_model, ops, trial.layout, caps_scores, trial.after_prompt)
-        path = FastPath(forward, _fuse(model, forward, trial))
-        show_hidden_states(fused_model)
-        if trial.is_routed:
-            # A graph would keep the routes that the trial imposes.
-            trial.check(FastPath(forward, path.fused, is_eager=True), fused_model)
+        with input_rounding.switched_off():
+            trial = _Trial(model, config.vocab_size)
+            if not _counts_from_zero(model, trial.tokens):
+                raise UnsuitedError("it numbers its positions in a way of its own")
+            # PyTorch's attention cannot cap scores, and older transformers then leaves that out.
+            caps_scores = internals.attention_of(config) != "sdpa"
+            fused_model = shallow_copy(model, attention.NAME)
+            keep_latents(fused_model, trial.layout)
+            forward = FusedForward(fused_model, ops, trial.layout, caps_scores, trial.after_prompt)
+            path = FastPath(forward, _fuse(model, forward, trial))
+            show_hidden_states(fused_model)
+            # A graph would keep the routes that the trial imposes, and its unrounded inputs.
+            is_eager = trial.is_routed or _rounds_inputs(model)
+            tried = FastPath(forward, path.fused, is_eager=True) if is_eager else path
+            trial.check(tried, fused_model)
+        if is_eager:
             trial.decode_once(path)
-        else:
-            trial.check(path, fused_model)
     return path
+
+
+def _rounds_inputs(model: nn.Module) -> bool:
+    return any(isinstance(one, PackedModule) and one.rounds_inputs for one in model.modules())
 
 
 def _counts_from_zero(model: Any, tokens: list[int]) -> bool:
