@@ -29,13 +29,23 @@ def real_mixture(tmp_path_factory):
     return quantized(tmp_path_factory.mktemp("mixture"), REAL_MIXTURE, device="cpu")
 
 
-@pytest.fixture(scope="session")
-def vllm(tmp_path_factory):
+def running_vllm(folders, plugins):
     """With a GPU, that of this environment or of VLLM_PYTHON's. Otherwise the CPU build."""
     usual = sys.executable if torch.cuda.is_available() else INSTALLED / "vllm/bin/python"
-    engine = Engine(os.environ.get("VLLM_PYTHON", usual), "load_vllm.py", tmp_path_factory)
+    python = os.environ.get("VLLM_PYTHON", usual)
+    engine = Engine(python, "load_vllm.py", folders, VLLM_PLUGINS=plugins)
     yield engine
     engine.close()
+
+
+@pytest.fixture(scope="session")
+def vllm(tmp_path_factory):
+    yield from running_vllm(tmp_path_factory, plugins="")
+
+
+@pytest.fixture(scope="module")
+def vllm_with_plugin(tmp_path_factory):
+    yield from running_vllm(tmp_path_factory, plugins="saliq")
 
 
 @pytest.fixture(scope="session")

@@ -24,7 +24,7 @@ def in_this_process(observe, job, result):
         traceback.print_exc()
         seen = {"error": f"{type(error).__name__}: {error}"}
     signal.alarm(0)
-    assert "saliq" not in sys.modules
+    assert "saliq" not in sys.modules or os.environ.get("VLLM_PLUGINS") == "saliq"
     torch.save(seen, result)
 
 

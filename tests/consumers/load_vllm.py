@@ -69,15 +69,18 @@ def observe(folder, ids, question=None, picture=None, **options):
     prompt = {"prompt_token_ids": ids}
     if picture:  # `ids` have one placeholder for it.
         prompt["multi_modal_data"] = {"image": Image.open(picture).convert("RGB")}
+    methods = set()
     firsts = {}  # The model and its draft each have a processor of logits, which run in that order.
 
     def watch(module, _, logits):
+        methods.add(type(getattr(module, "quant_method", None)).__name__)
         if type(module).__name__ == "LogitsProcessor":
             firsts.setdefault(module, logits.float().cpu())
 
     with register_module_forward_hook(watch):
         [scored] = llm.generate(prompt, scoring, use_tqdm=False)
     seen = {"logprobs": as_table(scored.prompt_logprobs[1:], vocabulary)}
+    seen["methods"] = sorted(methods)
     seen["guesses"] = [logits[:1].log_softmax(-1) for logits in list(firsts.values())[1:]]
     if question:
         greedy = SamplingParams(max_tokens=16, temperature=0)

@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -165,6 +166,25 @@ def test_the_engine(device, family, options, runs_ahead):
     assert assert_long_sequences_match_single_runs(crowded, model) == (
         183 if family == "lfm2" else 243
     )
+
+
+@pytest.mark.gpu
+def test_full_passes_of_prompts_beside_replies_are_graphs():
+    model = sped_up("llama", "cuda", max_position_embeddings=4096)
+    engine = Engine(model, tiny_tokenizer(), 8)
+    path = engine.runner.fast_path
+    path.warm_up(8, engine.scheduler.max_tokens, is_fp8=False)
+    slots = path._runner._slots
+    (full,) = (slot for shape, slot in slots.items() if shape.rows == 2048 and slot.captured)
+    replays, (graph, logits) = [], full.captured
+    full.captured = (
+        SimpleNamespace(replay=lambda: replays.append(graph.replay()), pool=graph.pool),
+        logits,
+    )
+    requests = [greedy(random_prompt(length), 6, 4096) for length in (40, 2500, 700, 1900, 1300)]
+    for request, outputs in run(engine, dict.fromkeys(requests, 0)).items():
+        assert_as_generated(model, request, outputs)
+    assert len(replays) == 3
 
 
 def test_packed_latent_attention_caches_only_its_latents(tmp_path, device):

@@ -13,6 +13,8 @@
 #define __launch_bounds__(threads)
 #define __float_as_int std::bit_cast<int, float>
 #define __int_as_float std::bit_cast<float, int>
+#define __float2int_ru(value) int(ceilf(value))
+#define __fdividef(a, b) ((a) / (b))
 #define __syncthreads() everyone->arrive_and_wait()
 
 using std::max, std::min;

@@ -95,6 +95,7 @@ def test_the_kernels_compile_without_spills(architecture):
     except OSError:
         pytest.skip("needs NVRTC")
     nonlinear = TYPES["IQ4_XS"]
-    for macros in map(cuda.macros_of, (IntegerScheme(), Nvfp4(), nonlinear), (128, 16, None)):
+    schemes = IntegerScheme(), Nvfp4(), nonlinear, nonlinear
+    for macros in map(cuda.macros_of, schemes, (128, 16, None, 32)):
         _, log = compiler.compile_source(cuda.source_of(macros), architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log) == ["0", "0"]

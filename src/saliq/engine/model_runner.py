@@ -15,6 +15,7 @@ from saliq.engine.request import Event
 from saliq.engine.runners.capabilities import rope_switch_length
 from saliq.engine.runners.eager import EagerRunner
 from saliq.engine.runners.fused import fast_path, obstacle_to_speed
+from saliq.engine.runners.fused.path import FULL_PASS_ROWS
 from saliq.engine.runners.fused.runner import FusedRunner
 from saliq.engine.sampling import PromptLogprobs, RuleBook, prompt_logprobs
 from saliq.engine.sequence import Chunk, Sequence, failing
@@ -22,7 +23,7 @@ from saliq.hf.generation import Rules
 from saliq.hf.logits import logits_in_parts, positions_at_once
 
 # Running replies get a token for each pass, so a pass must stay short.
-PASS_TOKENS = {"cpu": 256, "cuda": 2048}
+PASS_TOKENS = {"cpu": 256, "cuda": FULL_PASS_ROWS}
 _MOST_DRAFTS = 7
 # cuDNN's attention plans anew for every length, and decoding never has the same length twice.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

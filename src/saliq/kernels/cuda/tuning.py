@@ -1,5 +1,6 @@
 """Which CUDA kernel suits a matmul on a chip, and with which settings."""
 
+import math
 from statistics import NormalDist
 
 import torch
@@ -12,8 +13,6 @@ from saliq.schemes.inputs import PER_TOKEN, Fp8Inputs, Int8Inputs
 
 # Turing has only the kernel for few rows. Past these, expanding the weight for cuBLAS wins there.
 TURING_ROWS = 128
-# Up to these rows, that kernel is the fastest on Hopper, and on other chips.
-_HOPPER_FEW_ROWS, _FEW_ROWS = 8, 16
 # The levels and inputs that meet on the 8-bit tensor cores.
 _BYTE_PRODUCTS = {("fp", 8, Fp8Inputs), ("int", 4, Fp8Inputs), ("int", 8, Int8Inputs)}
 
@@ -56,32 +55,29 @@ _MOST_SPLIT_BLOCKS = 8
 
 
 def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
-    wanted = spec.typical_rows
-    if (
-        spec.experts and not spec.repeats
-    ):  # Some get more than their share, and up to eight rows cost little more.
+    wanted, tallest = spec.typical_rows, 16 if chip.capability >= (8, 0) else 32
+    if spec.experts and not spec.repeats:
+        # Some get more than their share, and up to eight rows cost little more.
         wanted = max(wanted, min(4 * wanted, spec.rows, 8))
-    rows = next((n for n in (1, 2, 4, 8, 16) if n >= wanted), 32)
-    # The fewer panels each multiprocessor gets, the more warps must share one.
-    load = spec.panels * spec.row_tiles(rows) / chip.processors
-    if load <= (0.5 if spec.chunks > 32 or rows > 2 else 0.4):
-        tiling = Mma(rows, 2, 16, 3)
-    elif load <= 1:
-        tiling = Mma(rows, 4, 16, 2)
-    elif rows > 2:
-        tiling = Mma(rows, 4, 8, 2)
-    else:
-        tiling = Mma(rows, 4, 8 if load <= 3 else 4, 3)
-    while tiling.warps > 4 and tiling.warps >= 2 * spec.chunks:
+    rows = next((n for n in (1, 2, 4, 8, 16) if n >= wanted), tallest)
+    # Narrow blocks even out the load, but each reads all the inputs.
+    load = spec.panels * _busy_row_tiles(spec, rows) / chip.processors
+    strips = 2 if load <= (4 if rows <= 2 else 0.5) else 4
+    # A warp gets two chunks to four, or fewer if the chip would otherwise have too few warps.
+    warps = 2
+    while warps < 16 and 4 * warps <= spec.chunks:
+        if 4 * warps >= spec.chunks and warps * load >= strips:
+            break
+        warps *= 2
+    tiling = Mma(rows, strips, warps, 2)
+    while not _fits(tiling, spec, chip):
         tiling = tiling._replace(warps=tiling.warps // 2)
-    while tiling.launch(spec, chip).shared_bytes > chip.shared_bytes:
-        tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
     return tiling
 
 
 def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
     """Those that get any rows. Experts' shares differ by chance, and by a fifth in popularity."""
-    if not spec.experts:
+    if spec.repeats or not spec.experts:
         return spec.row_tiles(height)
     mean = spec.rows / spec.experts
     shares = NormalDist(mean, (mean + (mean / 5) ** 2) ** 0.5)
@@ -89,7 +85,7 @@ def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
     return round(spec.experts * sum(1 - shares.cdf(top + 0.5) for top in tops))
 
 
-def _microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
+def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     """An estimate for the busiest multiprocessor, fitted to timings on an H100."""
     rows, panels, is_split = tiling.rows, tiling.teams * tiling.panels, tiling.split > 1
     # A cluster lies within one group of multiprocessors, so large clusters leave some idle.
@@ -97,12 +93,16 @@ def _microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     tiles = _busy_row_tiles(spec, rows) * -(-spec.panels // panels)
     blocks = -(-tiles * tiling.split // processors)
     waves = -(-blocks // tiling.resident)
-    throughput = blocks * (panels * (0.121 + 0.00143 * rows) + 0.0008 * rows)
-    latency = waves * tiling.panels * (0.395 + 0.00092 * rows)
-    ending = 1.98 + 0.0011 * panels * rows
+    work, chunks = rows / 2 if tiling.takes_bytes else rows, -(-spec.chunks // tiling.split)
+    rebuilding = 0.15 + 0.000015 * LAYOUTS[spec.layout].record_bytes(spec.span)
+    throughput = blocks * (panels * (rebuilding + 0.00051 * work) + 0.0011 * work)
+    latency = waves * tiling.panels * (0.38 + 0.00035 * work)
+    # With two stages, one is being filled for only part of the time.
+    starving = 1.46 if tiling.stages == 2 < chunks else 1
+    ending = 0.46 + 0.011 * panels * rows
     if is_split:
-        ending += 0.44 + 0.00874 * panels * rows
-    return max(throughput, latency) * -(-spec.chunks // tiling.split) + waves * ending
+        ending += 0.33 * tiling.split + 0.012 * panels * rows
+    return max(throughput, latency) * starving * chunks + waves * ending
 
 
 def wgmma_choices(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> list[Wgmma]:
@@ -123,10 +123,15 @@ def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip) -> bool:
 
 
 def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
-    """An estimate for the busiest multiprocessor."""
-    blocks = _busy_row_tiles(spec, tiling.rows) * -(-spec.panels // tiling.panels)
-    chunk = 0.1 + 0.001 * tiling.rows + tiling.panels * (0.03 + 0.0035 * tiling.rows)
-    return -(-blocks // chip.processors) * (chunk * spec.chunks + 3)
+    """An estimate for the busiest multiprocessor, fitted to an H100 with Ampere's instructions."""
+    rows, panels = tiling.rows, tiling.panels
+    tiles = _busy_row_tiles(spec, rows) * -(-spec.panels // panels)
+    load = tiles * tiling.split / chip.processors
+    blocks = math.ceil(load)
+    waves = -(-blocks // tiling.resident)
+    chunk = blocks * (0.0025 * rows + panels * (0.049 + 0.0053 * rows)) + 0.14 * waves
+    adding_up = 0.91 + 0.017 * load * panels * rows if tiling.split > 1 else 0
+    return chunk * -(-spec.chunks // tiling.split) + 0.81 * waves + adding_up
 
 
 def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
@@ -138,7 +143,9 @@ def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
         if split == 1 or 2 * split <= spec.chunks
         if split == 1 or split * family.tiles(spec) <= _MOST_SPLIT_BLOCKS * chip.processors
     )
-    return [tiling for tiling in tilings if _fits(tiling, spec, chip)]
+    return [
+        t for t in tilings if t.launch(spec, chip).shared_bytes <= chip.bytes_for_each(t.resident)
+    ]
 
 
 def suits_bytes(spec: MatmulSpec, chip: Chip) -> bool:
@@ -157,11 +164,13 @@ def best(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> Tiling | No
     """With `takes_bytes`, inputs stay 8-bit where there are enough rows to gain by it."""
     if spec.dtype == torch.float32 or spec.span < 16 or chip.capability < (7, 5):
         return None
-    if spec.typical_rows <= (_HOPPER_FEW_ROWS if chip.is_hopper else _FEW_ROWS):
+    # A small weight is done before the other kernels have added up their blocks' sums.
+    is_small = spec.panels <= chip.processors and spec.chunks <= 32 and not spec.experts
+    if spec.typical_rows <= (8 if not is_small else 16 if chip.is_hopper else 32):
         return _mma(spec, chip)
     if chip.is_hopper:
         choices = wgmma_choices(spec, chip, takes_bytes)
-        return min(choices, key=lambda tiling: _microseconds(tiling, spec, chip))
+        return min(choices, key=lambda tiling: _wgmma_microseconds(tiling, spec, chip))
     if chip.capability >= (8, 0):
         return min(tiled_choices(spec, chip), key=lambda t: _tiled_microseconds(t, spec, chip))
     return _mma(spec, chip) if spec.typical_rows <= TURING_ROWS else None

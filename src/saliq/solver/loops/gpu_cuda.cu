@@ -8,6 +8,8 @@
 
 constexpr int LANES = 32, ROWS = 16, WARPS = 8;
 constexpr int INTEGERS = 0, FRACTIONAL_ZEROS = -1, LISTED = -2;
+// Listed levels are whole numbers under 128 in size, so the nearest changes only from half to half.
+constexpr int HALVES = 512;
 
 struct Arguments {
     float* targets;  // for `refine`, the pulls; it leaves there how the errors changed
@@ -33,6 +35,8 @@ struct Shared {
     Tile tiles[WARPS * (WARPS + 1) / 2];
     float values[WARPS][ROWS][LANES];
     float gains[WARPS][LANES], costs[WARPS][LANES];
+    float nearest_levels[HALVES], listed_levels[ROWS];
+    unsigned char nearest_codes[HALVES];
 
     __device__ Tile& tile(int later, int earlier) {
         return tiles[later * (later + 1) / 2 + earlier];
@@ -45,19 +49,34 @@ __device__ inline float octave(float value) {
     return __int_as_float(max(__float_as_int(value) & 0x7F800000, (127 + LEAST_EXPONENT) << 23));
 }
 
+__device__ inline int half_of(float in_steps) {
+    return __float2int_ru(2 * fminf(fmaxf(in_steps, -127.0f), 127.0f)) + HALVES / 2;
+}
+
+// A table, since comparing with each level would lengthen every one of the 128 steps.
+__device__ inline void list_levels(Shared& shared) {
+    if constexpr (MANTISSA == LISTED) {
+        constexpr float table[] = {TABLE};
+        for (int half = threadIdx.x; half < HALVES; half += LANES * WARPS) {
+            float level = table[0];
+            int code = 0;
+#pragma unroll
+            for (int j = 1; j <= LARGEST; ++j) {
+                if (half - HALVES / 2 > int(table[j - 1] + table[j])) level = table[j], code = j;
+            }
+            shared.nearest_levels[half] = level, shared.nearest_codes[half] = code;
+            if (half_of(level) == half) shared.listed_levels[code] = level;
+        }
+    }
+}
+
 __device__ inline float nearest_level(float in_steps, float zero) {
     if constexpr (MANTISSA == INTEGERS) {
         return rintf(fminf(fmaxf(in_steps, -zero), LARGEST - zero));
     } else if constexpr (MANTISSA == FRACTIONAL_ZEROS) {
         return rintf(fminf(fmaxf(in_steps + zero, 0.0f), LARGEST)) - zero;
     } else if constexpr (MANTISSA == LISTED) {
-        constexpr float table[] = {TABLE};
-        float level = table[0];
-#pragma unroll
-        for (int j = 1; j <= LARGEST; ++j) {
-            level = in_steps > (table[j - 1] + table[j]) / 2 ? table[j] : level;
-        }
-        return level;
+        return shared_memory[0].nearest_levels[half_of(in_steps)];
     } else {
         float clamped = fminf(fmaxf(in_steps, -LARGEST), LARGEST);
         // Adding a number this much larger drops the unwanted bits.
@@ -68,11 +87,7 @@ __device__ inline float nearest_level(float in_steps, float zero) {
 
 __device__ inline int code_of(float level, float zero) {
     if constexpr (MANTISSA == LISTED) {
-        constexpr float table[] = {TABLE};
-        int code = 0;
-#pragma unroll
-        for (int j = 1; j <= LARGEST; ++j) code += level >= table[j];
-        return code;
+        return shared_memory[0].nearest_codes[half_of(level)];
     } else if constexpr (MANTISSA <= INTEGERS) {
         return int(level + zero + 0.5f);
     } else {
@@ -97,15 +112,16 @@ struct Place {
 };
 
 __device__ inline void load_tiles(Shared& shared, const Arguments& given, int layer) {
-    const float* coupling = given.coupling + layer * given.coupling_stride;
     int r = threadIdx.x % ROWS, k = threadIdx.x / ROWS;
+    // Within a panel, 32 bits hold any offset, and take half the instructions.
+    const unsigned down = given.row_stride, across = given.column_stride;
+    const float* coupling = given.coupling + layer * given.coupling_stride + (r * down + k * across);
 #pragma unroll
     for (int later = 0; later < WARPS; ++later) {
 #pragma unroll
         for (int earlier = 0; earlier <= later; ++earlier) {
-            int row = later * ROWS + r, column = earlier * ROWS + k;
-            long long at = row * given.row_stride + column * given.column_stride;
-            shared.tile(later, earlier).of[k][r] = max(row, column) < given.inputs ? coupling[at] : 0;
+            bool exists = later * ROWS + (later == earlier ? max(r, k) : r) < given.inputs;
+            shared.tile(later, earlier).of[k][r] = exists ? coupling[ROWS * (later * down + earlier * across)] : 0;
         }
     }
 }
@@ -122,32 +138,46 @@ __device__ inline void take_up_turn(float (&sums)[ROWS], Shared& shared, const P
     for (int k = 0; k < ROWS; ++k) take_up(sums, tile, k, shared.values[turn][k][at.lane], 0);
 }
 
+// With no branch after it, this work fills the waits of the warp's own turn. The first has none to take up.
+__device__ inline void take_up_last_turn(float (&sums)[ROWS], Shared& shared, const Place& at) {
+    const int turn = max(at.warp - 1, 0);
+    float misses[ROWS];
+#pragma unroll
+    for (int k = 0; k < ROWS; ++k) misses[k] = at.warp ? shared.values[turn][k][at.lane] : 0;
+#pragma unroll
+    for (int k = 0; k < ROWS; ++k) take_up(sums, shared.tile(at.warp, turn), k, misses[k], 0);
+}
+
 #ifndef WIDTH
 
 extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_sweep(const Arguments given) {
     Shared& shared = shared_memory[0];
     const Place at(given);
-    const long long outputs = given.outputs;
+    const unsigned outputs = given.outputs;
     float* targets = given.targets + at.layer * given.target_stride + at.output;
     const float* anchors = given.anchors + at.layer * given.anchor_stride + at.output;
+    const long long* groups = given.groups + at.layer * given.group_stride;
+    const long long first_cell = at.layer * given.grid_stride + at.output;
 
     float moved[ROWS], anchor[ROWS], step[ROWS], zero[ROWS], inverse[ROWS];
 #pragma unroll
     for (int k = 0; k < ROWS; ++k) {
         int row = min(at.warp * ROWS + k, given.inputs - 1);
-        long long group = given.groups[at.layer * given.group_stride + row];
-        long long cell = at.layer * given.grid_stride + group * outputs + at.output;
+        long long cell = first_cell + (long long)unsigned(groups[row]) * outputs;
         moved[k] = targets[row * outputs], anchor[k] = anchors[row * outputs];
         step[k] = given.steps[cell], zero[k] = given.zeros[cell];
     }
     load_tiles(shared, given, at.layer);
+    list_levels(shared);
 #pragma unroll
-    for (int k = 0; k < ROWS; ++k) inverse[k] = 1 / step[k];
+    for (int k = 0; k < ROWS; ++k) inverse[k] = __fdividef(1, step[k]);
     __syncthreads();
 
 #pragma unroll 1
     for (int turn = 0; turn * ROWS < given.inputs; ++turn) {
+        if (at.warp > turn && turn) take_up_turn(moved, shared, at, turn - 1);
         if (at.warp == turn) {
+            take_up_last_turn(moved, shared, at);
             const Tile& tile = shared.tile(turn, turn);
 #pragma unroll
             for (int k = 0; k < ROWS; ++k) {
@@ -159,7 +189,6 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_sweep(const Arg
             for (int k = 0; k < ROWS; ++k) shared.values[turn][k][at.lane] = anchor[k];
         }
         __syncthreads();
-        if (at.warp > turn) take_up_turn(moved, shared, at, turn);
     }
 
     // `moved` now has the levels, and `anchor` their misses.
@@ -179,11 +208,7 @@ constexpr int GROUP_WARPS = WIDTH / ROWS;
 
 __device__ inline float level_of(int code, float zero) {
     if constexpr (MANTISSA == LISTED) {
-        constexpr float table[] = {TABLE};
-        float level = table[0];
-#pragma unroll
-        for (int j = 1; j <= LARGEST; ++j) level = code == j ? table[j] : level;
-        return level;
+        return shared_memory[0].listed_levels[code];
     } else if constexpr (MANTISSA <= INTEGERS) {
         return code - zero;
     } else {
@@ -238,11 +263,11 @@ __device__ inline float respond(
 extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Arguments given) {
     Shared& shared = shared_memory[0];
     const Place at(given);
-    const long long outputs = given.outputs;
+    const unsigned outputs = given.outputs;
     const bool is_inside = at.warp * ROWS < given.inputs;
     const int first_row = is_inside ? at.warp * ROWS : 0;
     const int first_warp = at.warp / GROUP_WARPS * GROUP_WARPS;
-    const long long start = first_row * outputs + at.output;
+    const long long start = (long long)first_row * outputs + at.output;
     const long long cell = at.layer * given.grid_stride + first_row / WIDTH * outputs + at.output;
     float* pulls = given.targets + at.layer * given.target_stride + start;
     float* errors = given.anchors + at.layer * given.anchor_stride + start;
@@ -250,24 +275,29 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
 
     const float zero = given.zeros[cell], old_step = given.steps[cell];
     float step = old_step, pull[ROWS], level[ROWS], error[ROWS], response[ROWS] = {};
+    int old_codes[ROWS];
 #pragma unroll
     for (int k = 0; k < ROWS; ++k) {
         pull[k] = pulls[k * outputs], error[k] = errors[k * outputs];
-        level[k] = level_of(codes[k * outputs], zero);
+        old_codes[k] = codes[k * outputs];
     }
     load_tiles(shared, given, at.layer);
+    list_levels(shared);
+    if (MANTISSA == LISTED) __syncthreads();
 #pragma unroll
-    for (int k = 0; k < ROWS; ++k) shared.values[at.warp][k][at.lane] = level[k];
+    for (int k = 0; k < ROWS; ++k) shared.values[at.warp][k][at.lane] = level[k] = level_of(old_codes[k], zero);
     __syncthreads();
 
     const Tile& own = shared.tile(at.warp, at.warp);
     float inverse[ROWS];
 #pragma unroll
-    for (int k = 0; k < ROWS; ++k) inverse[k] = 1 / (is_inside ? own.of[k][k] : 1);
+    for (int k = 0; k < ROWS; ++k) inverse[k] = __fdividef(1, is_inside ? own.of[k][k] : 1);
     if (REFITS) shared.costs[at.warp][at.lane] = respond(response, level, shared, at);
 
 #pragma unroll 1
     for (int turn = 0; turn * ROWS < given.inputs; ++turn) {
+        // A refit needs all the pulls at once.
+        if (at.warp >= turn + !REFITS && turn) take_up_turn(pull, shared, at, turn - 1);
         if (REFITS && turn % GROUP_WARPS == 0) {
             float gain = 0, cost = 0;
             if (first_warp == turn) {
@@ -289,7 +319,8 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
             }
         }
         if (at.warp == turn) {
-            float in_steps = 1 / step, change[ROWS];
+            if (!REFITS) take_up_last_turn(pull, shared, at);
+            float in_steps = __fdividef(1, step), change[ROWS];
 #pragma unroll
             for (int k = 0; k < ROWS; ++k) {
                 float chosen = nearest_level(level[k] + pull[k] * (inverse[k] * in_steps), zero);
@@ -304,7 +335,6 @@ extern "C" __global__ void __launch_bounds__(LANES* WARPS) saliq_refine(const Ar
             }
         }
         __syncthreads();
-        if (at.warp > turn) take_up_turn(pull, shared, at, turn);
     }
 
     if (!(at.stores && is_inside)) return;

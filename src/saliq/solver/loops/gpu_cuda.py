@@ -24,7 +24,7 @@ SWEEP_WIDTH = 128
 _STRETCH = 8 * SWEEP_WIDTH
 
 # As gpu_cuda.cu has them.
-LANES, THREADS, SHARED_BYTES, _WARP_ROWS = 32, 256, 55296, 16
+LANES, THREADS, SHARED_BYTES, _WARP_ROWS = 32, 256, 57920, 16
 _ARGUMENTS = struct.Struct("7Q8q2i2f")
 
 Macros = tuple[tuple[str, int | str], ...]

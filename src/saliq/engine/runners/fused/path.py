@@ -15,11 +15,15 @@ from saliq.engine.runners.capabilities import logits_agree, passes
 from saliq.engine.runners.fused.fused_model import FusedForward
 from saliq.engine.runners.fused.graphs import GraphRunner, Pending
 from saliq.engine.runners.fused.passes import MOST_ALONE, Shape, Span, flattened, row_order
+from saliq.kernels.fused_ops import TILE
 
 logger = logging.getLogger(__name__)
 
-# A larger pass takes a GPU longer than Python needs to launch it.
-_MOST_GRAPH_ROWS = 512
+# Passes up to this size have graphs, and so have full ones, which prompts fill one after another.
+# Those in between are too rare to repay a capture.
+_MOST_GRAPH_ROWS, FULL_PASS_ROWS = 512, 2048
+# A tile that is left empty takes time too, so a full pass of many short prompts has no graph.
+_FULL_PASS_TILES = FULL_PASS_ROWS // TILE + 8
 # Fewer would take as long, and need graphs of their own.
 _FEWEST_PROMPT_ROWS = 16
 # Products are compiled for their number of rows, so larger passes come in steps of this.
@@ -73,7 +77,7 @@ class FastPath:
             sum(span.logits for span in spans),
             [span.table.states for span in spans],
             pending,
-            may_capture=shape.rows <= _MOST_GRAPH_ROWS,
+            may_capture=_has_graph(shape),
             on_hidden=by_span if on_hidden else None,
         )
 
@@ -85,11 +89,13 @@ class FastPath:
         padded = {self._padded(one, is_long) for one in shapes for is_long in (False, True)}
         for rows in () if self.layout.is_hybrid else range(2, most_rows + 1):
             padded.add(self._padded(Shape(rows, 0, 1, 1, 1, False, is_fp8), is_long=False))
+        for some in shapes if most_rows >= FULL_PASS_ROWS and not self.layout.is_hybrid else ():
+            beside_replies = Shape(FULL_PASS_ROWS, some.rows - 1, 1, some.rows, 1, False, is_fp8)
+            padded.add(self._padded(beside_replies, is_long=False))
         # The largest comes first, and the others then fit in its memory.
         for shape in sorted(padded, reverse=True):
-            may_capture = shape.rows <= _MOST_GRAPH_ROWS
             self._runner.run(
-                flattened([], shape), shape, 0, [], None, may_capture, is_expected=True
+                flattened([], shape), shape, 0, [], None, _has_graph(shape), is_expected=True
             )
 
     def distrusts(self, kind: Hashable) -> bool:
@@ -129,16 +135,29 @@ class FastPath:
             shape = shape._replace(rows=_bucket(rows), alone=_bucket(rows))
         elif rows > _MOST_GRAPH_ROWS:
             shape = shape._replace(rows=rows + -rows % _ROWS_STEP)
+            if shape.rows == FULL_PASS_ROWS and shape.tiles <= _FULL_PASS_TILES:
+                most = min(_room_for(shape.alone, shape.picks), shape.rows)
+                shape = shape._replace(alone=most, tiles=_FULL_PASS_TILES, picks=most)
         else:
-            rows, most = _bucket(max(rows, _FEWEST_PROMPT_ROWS)), _FEWEST_PROMPT_ROWS
-            while most < max(shape.alone, shape.picks, shape.tiles):
-                most *= 4
-            most = min(most, rows)
+            rows = _bucket(max(rows, _FEWEST_PROMPT_ROWS))
+            most = min(_room_for(shape.alone, shape.picks, shape.tiles), rows)
             shape = Shape(rows, most, min(most, rows // 2), most, 1, False, shape.is_fp8)
         programs = 1 << (shape.alone * self._kv_heads - 1).bit_length()
         # Up to a few waves of programs, halves even out the last one.
         splits = max(_PROGRAMS // programs, 2 if programs <= 2 * _PROGRAMS else 1)
         return shape._replace(splits=min(splits, _MOST_SPLITS if is_long else _SHORT_SPLITS))
+
+
+def _has_graph(shape: Shape) -> bool:
+    is_full = (shape.rows, shape.tiles) == (FULL_PASS_ROWS, _FULL_PASS_TILES)
+    return is_full or shape.rows <= _MOST_GRAPH_ROWS
+
+
+def _room_for(*counts: int) -> int:
+    room = _FEWEST_PROMPT_ROWS
+    while room < max(counts):
+        room *= 4
+    return room
 
 
 def _bucket(count: int) -> int:
