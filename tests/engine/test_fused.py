@@ -527,14 +527,14 @@ def test_a_cpu_replays_its_steps_until_the_settings_change(caplog):
     assert events == ["Recorded", "Replayed", "Replayed", "Replayed"] * 2
 
 
-def test_an_int8_head_keeps_the_likeliest_logits(tmp_path):
+def test_an_int8_head_keeps_the_likeliest_logits(tmp_path, device):
     dense = save_packed(tmp_path, tiny_model(vocab_size=1 << 18, tie_word_embeddings=True))
-    model = saliq.load(tmp_path, "bfloat16", "cpu")
+    model = saliq.load(tmp_path, "bfloat16", device)
     found = torch.cat(generated(model, **padded(model, 5)).logits)
     with exact():
         expected = torch.cat(generated(model, **padded(model, 5)).logits)
     assert 0 < (found - expected).norm() < 0.01 * expected.norm()
     # The order of a sum may tip one rounding.
     assert (found.topk(16).values != expected.topk(16).values).sum() <= 1
-    for other in saliq.load(tmp_path, "float32", "cpu"), dense.bfloat16():
+    for other in saliq.load(tmp_path, "float32", device), dense.to(device, torch.bfloat16):
         assert not fast_path(other).fused["Int8Head"]

@@ -242,6 +242,17 @@ def test_attend_to_fp8(setup, width):
     assert torch.equal(paged.memories().nan_to_num(), expected_memories.nan_to_num())
 
 
+def test_the_likeliest_tokens_are_rescored(setup):
+    ops, random = setup
+    x, weight, bias = random(1, 2, 40), random(2100, 40) / 2, random(2100)
+    exact = x.double() @ weight.double().T + bias.double()
+    coarse = (exact + 0.2 * torch.rand_like(exact)).to(x.dtype)
+    found = ops.rescore(coarse.clone(), x, weight, bias)
+    is_near = exact > exact.amax(-1, keepdim=True) - 0.7
+    assert (found - exact)[is_near].abs().max() <= 2 * exact.max() * torch.finfo(x.dtype).eps + 1e-5
+    assert 0 < (found != coarse).sum() <= 64
+
+
 @pytest.mark.parametrize(("tokens", "experts", "top_k"), [(1, 128, 8), (50, 6, 3)])
 def test_a_mixtures_way_to_its_experts_and_back(setup, tokens, experts, top_k):
     ops, random = setup

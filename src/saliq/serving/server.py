@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import torch
 import uvicorn
 
 from saliq.core.errors import ResourceError, SaliqError
@@ -141,4 +142,6 @@ def _engine(
         )
     if path is not None:
         path.warm_up(max_batch, engine.scheduler.max_tokens, settings.is_fp8)
+    if model.device.type == "cuda":
+        torch.cuda.empty_cache()  # Stacking experts leaves as much again as they take.
     return engine

@@ -111,6 +111,7 @@ INLINE void produce(const Arguments &a, Share share, Ring ring, int lane) {
             fetch_inputs(a, ring, tile, chunk);
         }
     }
+    if (lane == 0) prefetch_next(a);
 }
 
 // The consumers ----------------------------------------------------------------------------------

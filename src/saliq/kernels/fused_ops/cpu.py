@@ -16,6 +16,7 @@ SOURCE = Path(__file__).with_suffix(".c")
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _WIDEST_VECTOR = 16
+_FINALISTS = 32
 
 
 class _Norm(ctypes.Structure):
@@ -91,6 +92,11 @@ class NativeOps:
         if h.latent_dim:
             return out.unflatten(-1, (h.num_heads, -1))[..., : h.latent_dim].flatten(-2)
         return out
+
+    def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        finalists = logits.topk(min(_FINALISTS, len(weight)), sorted=False).indices
+        theirs = (weight[finalists] * x[..., None, :]).sum(-1)
+        return logits.scatter_(-1, finalists, theirs if bias is None else theirs + bias[finalists])
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         outputs, inputs = weight.shape

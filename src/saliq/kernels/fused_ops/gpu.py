@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saliq.kernels.fused_ops import gpu_latent
+from saliq.kernels.fused_ops import gpu_head, gpu_latent
 from saliq.kernels.fused_ops.gpu_attention import Chip, attend, await_inputs
 from saliq.kernels.fused_ops.gpu_experts import TritonMixtureOps
 from saliq.kernels.fused_ops.settings import AttentionSpec, MixtureOps, Norm, Rotation, Rows
@@ -18,11 +18,11 @@ def _normalize(  # type: ignore[no-untyped-def]
     x, addend, weight, sums, out, width, epsilon, offset,
     block: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(overlaps)
     channels = tl.arange(0, block)
     inside = channels < width
     places = tl.program_id(0).to(tl.int64) * width + channels
     factors = tl.load(weight + channels, inside, 0.0).to(tl.float32) + offset
+    await_inputs(overlaps)
     values = tl.load(x + places, inside, 0.0).to(tl.float32)
     if addend is not None:
         values += tl.load(addend + places, inside, 0.0).to(tl.float32)
@@ -88,6 +88,9 @@ class TritonOps:
         if heads.latent_dim:
             return gpu_latent.attend(qkv, heads, rows, self._chip)
         return attend(qkv, rotation, heads, rows, self._chip)
+
+    def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return gpu_head.rescore(logits, x, weight, bias, self._options)
 
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)

@@ -169,6 +169,20 @@ def _take_in(  # type: ignore[no-untyped-def]
     return top, mass, sums
 
 
+@triton.jit
+def _prefetch(  # type: ignore[no-untyped-def]
+    pages, start, end, kv_groups, place, keys: tl.constexpr, width: tl.constexpr,
+    padded: tl.constexpr, block: tl.constexpr, like, storage: tl.constexpr,
+):  # fmt: skip
+    """Has the L2 cache fetch two blocks of keys and values, as far as they are in one page."""
+    if start < end:
+        held = page_at(pages, start, kv_groups, like.dtype.element_ty, storage) + place * _PAGE
+        lines = start % _PAGE * width + tl.arange(0, 2 * block * padded // 32) * 32
+        both = tl.arange(0, 2)[:, None] * (keys * width * _PAGE)
+        places = held + both + tl.minimum(lines, _PAGE * width - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, False, 1)
+
+
 @triton.jit(**VARYING)
 def _store(  # type: ignore[no-untyped-def]
     qkv, cosines, sines, query_weight, key_weight, query_epsilon, query_offset, key_epsilon,
@@ -207,13 +221,20 @@ def _attend_alone(  # type: ignore[no-untyped-def]
     block: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
     """One program serves a row's queries that share a key head. Its own token comes from `qkv`."""
-    await_inputs(overlaps)
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits = tl.num_programs(2)
     pages += tl.load(table + row) + kv_group
     is_alone = tl.load(table + 2 * rows + row) != 0
     column = tl.where(is_alone, tl.load(table + rows + row).to(tl.int32), -1)
     place += head * width
+    first = tl.where(window > 0, tl.maximum(column - window + 1, 0), 0)
+    start = first // block * block
+    share = tl.cdiv(tl.maximum(column - start, 0), splits * block) * block
+    start += split * share
+    # The tables were there before the pass began, so the cache can be on its way already.
+    if overlaps:
+        _prefetch(pages, start, column, kv_groups, place, keys, width, padded, block, qkv, storage)
+    await_inputs(overlaps)
 
     token = qkv + row * ((group + 2) * keys * width)
     own_key, own_value = _own_key_and_value(
@@ -238,10 +259,6 @@ def _attend_alone(  # type: ignore[no-untyped-def]
     else:
         sums = mass[:, None] * own_value.to(tl.float32)
 
-    first = tl.where(window > 0, tl.maximum(column - window + 1, 0), 0)
-    start = first // block * block
-    share = tl.cdiv(tl.maximum(column - start, 0), splits * block) * block
-    start += split * share
     top, mass, sums = _take_in(
         queries, top, mass, sums, pages, kv_groups, place, scale,
         start, tl.minimum(start + share, column), first, column, first, column - 1,
@@ -265,10 +282,10 @@ def combine(  # type: ignore[no-untyped-def]
     parts, masses, table, rows, out,
     splits: tl.constexpr, width: tl.constexpr, padded: tl.constexpr, overlaps: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(overlaps)
     row = tl.program_id(1)
     slot, channels = row * tl.num_programs(0) + tl.program_id(0), tl.arange(0, padded)
     is_alone = tl.load(table + 2 * rows + row) != 0
+    await_inputs(overlaps)
     slots = slot * splits + tl.arange(0, splits)
     tops = tl.load(masses + 2 * slots)
     fading = tl.exp2(tops - tl.max(tops, 0))

@@ -121,5 +121,8 @@ class FusedOps(Protocol):
     ) -> Tensor:
         """Normalize and rotate queries and keys, store keys and values, and attend."""
 
+    def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """Coarse `logits` of `x`, with each row's likeliest replaced by those of `weight`."""
+
     def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """An ordinary linear layer. On a CPU, `weight` may be narrower than `x`."""

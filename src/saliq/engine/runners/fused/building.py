@@ -134,8 +134,10 @@ def _fingerprint(model: Any) -> list[Any]:
         if bias is not None:
             found.append(torch_compat.version_of(bias))
     head = model.get_output_embeddings()
-    if type(head) is nn.Linear and head.weight.is_cpu:  # So has the head, whose rows get edited.
-        found.append(head.weight.detach()[:, 0].float().numpy().tobytes())
+    if (
+        type(head) is nn.Linear and not head.weight.is_meta
+    ):  # So has the head, whose rows get edited.
+        found.append(head.weight.detach()[:, 0].float().cpu().numpy().tobytes())
     return found
 
 

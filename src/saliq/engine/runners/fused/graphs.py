@@ -236,8 +236,18 @@ class GraphRunner:
             yield
 
     def _try_capture(self, slot: _Slot, states: States) -> None:
-        expected = slot.run(states)[0]
+        side = capturing_stream(self._device, 0)
+        side.wait_stream(torch.cuda.current_stream())
+        # Capturing makes tensors for the random generator, which is used in either mode.
+        with torch.cuda.stream(side), torch.inference_mode(False), torch.no_grad():
+            expected, has_waited = _watched(slot, states)
+            if has_waited:  # A first pass may, as it fills caches.
+                expected, has_waited = _watched(slot, states)
+        side.synchronize()
         try:
+            # A capture that fails can leave PyTorch unusable, so its usual cause is ruled out.
+            if has_waited:
+                raise UnsuitedError("its forward pass waits for the GPU")
             slot.captured = self._capture(slot)
             found = slot.run(states)[0].float()
             has_overflowed = not (expected < torch.inf).all()
@@ -252,27 +262,19 @@ class GraphRunner:
     def _capture(self, slot: _Slot) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         graph, side = torch.cuda.CUDAGraph(), capturing_stream(self._device, 0)
         pool = next((one.captured[0].pool() for one in self._slots.values() if one.captured), None)
-        side.wait_stream(torch.cuda.current_stream())
-        # Capturing makes tensors for the random generator, which is used in either mode.
         with torch.cuda.stream(side), torch.inference_mode(False), torch.no_grad():
-            # A capture that fails can leave PyTorch unusable, so its usual cause is ruled out.
-            with _never_waiting():
-                slot.forward()
-            side.synchronize()
             with capturing(graph, pool):
                 return graph, slot.forward()
 
 
-@contextmanager
-def _never_waiting() -> Iterator[None]:
+def _watched(slot: _Slot, states: States) -> tuple[Tensor, bool]:
+    """The first logits of a pass, and whether it waited for the GPU."""
     usual = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield
+            logits = slot.run(states)[0]
         finally:
             torch.cuda.set_sync_debug_mode(usual)
-    if any("called a synchronizing" in str(warning.message) for warning in caught):
-        torch.cuda.current_stream().synchronize()
-        raise UnsuitedError("its forward pass waits for the GPU")
+    return logits, any("called a synchronizing" in str(warning.message) for warning in caught)

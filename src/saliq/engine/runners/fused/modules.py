@@ -21,8 +21,11 @@ from saliq.schemes.weight import QuantizedWeight
 
 # A smaller head takes no time worth saving.
 INT8_HEAD_WEIGHTS = 1 << 24
-_HEAD_ROWS, _FINALISTS, _WIDEST_GROUP, _ROWS_AT_ONCE = 8, 32, 128, 512
-_ZERO_POINT = 128
+# Up to these rows, a head's time is that of reading it.
+_HEAD_ROWS, _ROWS_AT_ONCE = {"cpu": 8, "cuda": 64}, {"cpu": 512, "cuda": 8192}
+_WIDEST_GROUP, _ZERO_POINT = 128, 128
+# A GPU must have room for so many copies, since its KV cache needs memory more.
+_FREE_COPIES = 16
 
 
 @dataclass
@@ -171,24 +174,25 @@ class Int8Head:
 
     def __call__(self, x: Tensor) -> Tensor:
         weight, bias = self.head.weight, self.head.bias
-        if x.numel() > _HEAD_ROWS * weight.shape[1] or is_exact():
+        if x.numel() > _HEAD_ROWS[x.device.type] * weight.shape[1] or is_exact():
             return self.head(x)
-        wide = x.float()
+        wide = x.float() if x.is_cpu else x
         logits = kernels.linear(wide, self.copy, bias)
-        finalists = logits.topk(_FINALISTS, sorted=False).indices
-        theirs = (weight[finalists] * wide[..., None, :]).sum(-1)
-        theirs = theirs if bias is None else theirs + bias[finalists]
-        return logits.scatter_(-1, finalists, theirs).to(x.dtype)
+        return self.head.ops.rescore(logits, wide, weight, bias).to(x.dtype)
 
 
 def int8_head(head: FloatLinear) -> Int8Head | None:
     """`None` if the copy would be wrong, or slower than the head."""
     weight = head.weight
-    is_suited = weight.is_cpu and weight.numel() >= INT8_HEAD_WEIGHTS and weight.shape[1] % 32 == 0
-    if not is_suited or len(weight) < _FINALISTS:
+    if weight.numel() < INT8_HEAD_WEIGHTS or weight.shape[1] % 32:
         return None
-    copy = kernels.join([_in_eight_bits(rows) for rows in weight.detach().split(_ROWS_AT_ONCE)])
-    if copy is None or kernels.kernel_name(copy, 1, torch.float32) == "portable":
+    if weight.is_cuda and torch.cuda.mem_get_info(weight.device)[0] < _FREE_COPIES * weight.numel():
+        return None
+    parts = weight.detach().split(_ROWS_AT_ONCE[weight.device.type])
+    if (copy := kernels.join([*map(_in_eight_bits, parts)])) is None:
+        return None
+    kernel = kernels.kernel_name(copy, 1, torch.float32 if weight.is_cpu else weight.dtype)
+    if not kernel.startswith(("cpu", "cuda")):
         return None
     x = weight.detach()[len(weight) // 2, None]
     return Int8Head(head, copy) if is_close(kernels.linear(x, copy, head.bias), head(x)) else None

@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     splits: int
     apart: bool
     is_fp8: bool
+    is_exact: bool = False
 
     @classmethod
     def of(cls, spans: Sequence[Span], is_fp8: bool, most_alone: int = MOST_ALONE) -> "Shape":

@@ -16,6 +16,7 @@ from saliq.engine.runners.fused.fused_model import FusedForward
 from saliq.engine.runners.fused.graphs import GraphRunner, Pending
 from saliq.engine.runners.fused.passes import MOST_ALONE, Shape, Span, flattened, row_order
 from saliq.kernels.fused_ops import TILE
+from saliq.kernels.spec import is_exact
 
 logger = logging.getLogger(__name__)
 
@@ -145,7 +146,8 @@ class FastPath:
         programs = 1 << (shape.alone * self._kv_heads - 1).bit_length()
         # Up to a few waves of programs, halves even out the last one.
         splits = max(_PROGRAMS // programs, 2 if programs <= 2 * _PROGRAMS else 1)
-        return shape._replace(splits=min(splits, _MOST_SPLITS if is_long else _SHORT_SPLITS))
+        splits = min(splits, _MOST_SPLITS if is_long else _SHORT_SPLITS)
+        return shape._replace(splits=splits, is_exact=is_exact())
 
 
 def _has_graph(shape: Shape) -> bool:
