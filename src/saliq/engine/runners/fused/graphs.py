@@ -262,9 +262,13 @@ class GraphRunner:
     def _capture(self, slot: _Slot) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         graph, side = torch.cuda.CUDAGraph(), capturing_stream(self._device, 0)
         pool = next((one.captured[0].pool() for one in self._slots.values() if one.captured), None)
-        with torch.cuda.stream(side), torch.inference_mode(False), torch.no_grad():
-            with capturing(graph, pool):
-                return graph, slot.forward()
+        with (
+            torch.cuda.stream(side),
+            torch.inference_mode(False),
+            torch.no_grad(),
+            capturing(graph, pool),
+        ):
+            return graph, slot.forward()
 
 
 def _watched(slot: _Slot, states: States) -> tuple[Tensor, bool]:
