@@ -3,8 +3,9 @@
 python benchmarks/products_tilings.py OUT.jsonl --schemes int4 w8a8 --rows 1 16 256 [--ampere]
 python benchmarks/products_tilings.py OUT.jsonl --experts --rows 1 16 256
 
-The estimates in `kernels/cuda/tuning.py` are fitted to these. Timing is as in products_peers.py,
-one shape at a time. With `--experts`, rows are tokens, in Qwen3-30B-A3B's shapes.
+`kernels/cuda/tuning.py` follows these for experts, and for chips before Hopper. Timing is as in
+products_peers.py, one shape at a time, and only times of one shape can be compared. With
+`--experts`, rows are tokens, in Qwen3-30B-A3B's shapes.
 """
 
 import argparse

@@ -9,6 +9,7 @@ import copy
 import json
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ import transformers
 from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
 
 from saliq.core.devices import resolve_device
+from saliq.core.replaying import Replayed
 from saliq.engine.prompt import Prompter
 from saliq.runtime.int8_tower import use_kernels
 from saliq.runtime.loading import SavedModel
@@ -81,11 +83,14 @@ def measure_speed(device):
     to_int8(ints)
     if on_gpu:
         use_kernels(ints, dtype)
+    runs = {str(dtype): lambda x: floats(x)[0], "w8a8": lambda x: ints(x)[0]}
+    if on_gpu:  # A loaded int8 tower runs so.
+        runs |= {f"{name}, replayed": Replayed(run, ints) for name, run in runs.items()}
     for tiles in (1, 8) if on_gpu else (1,):
         hidden = torch.randn(tiles, 1024, 1152, device=device, dtype=dtype)
         times = {
-            f"{name} ms": milliseconds(lambda m=m, x=hidden: m(x)[0], device, repeats)
-            for name, m in ((str(dtype), floats), ("w8a8", ints))
+            f"{name} ms": milliseconds(partial(run, hidden), device, repeats)
+            for name, run in runs.items()
         }
         print(json.dumps({"layers": layers, "tiles": tiles, **times}), flush=True)
 

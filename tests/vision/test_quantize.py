@@ -212,6 +212,17 @@ def test_the_int8_tower_is_stored_and_run_as_int8(vila, int8_vila, monkeypatch):
     assert report["vision"]["smoothed_on"] == "calibration media"
 
 
+@pytest.mark.gpu
+def test_a_gpu_replays_the_int8_tower_on_its_kernels(vila, int8_vila):
+    pixels = Prompter(vila).encode_raw([picture(90)]).extras["pixel_values"][:8]
+    expected = saliq.load(int8_vila[0], torch.float32, CPU).vision_tower(pixels)
+    tower = saliq.load(int8_vila[0], torch.float16, "cuda").vision_tower
+    for tiles in slice(None), slice(1), slice(1, 2):
+        assert (tower(pixels[tiles]).cpu() - expected[tiles]).norm() < 0.03 * expected[tiles].norm()
+    assert len(tower.through_layers._graphs) == 2
+    assert not any(isinstance(module, int8.Int8Linear) for module in tower.modules())
+
+
 def test_a_newer_int8_format_is_refused(int8_vila, tmp_path):
     folder = shutil.copytree(int8_vila[0], tmp_path / "a")
     path = folder / "vision_tower" / "config.json"

@@ -23,7 +23,6 @@ class KernelWeight:
     in_features: int
     group_width: int
     inputs: InputScheme | None = None  # how they are rounded
-    read_next: Tensor | None = None  # bytes that a GPU fetches into its cache after this weight
 
     @property
     def description(self) -> tuple[str, int, int, int]:

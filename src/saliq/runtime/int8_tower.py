@@ -3,10 +3,12 @@
 import torch
 from torch import nn
 
+from saliq.core.replaying import Replayed
 from saliq.layers.linear import PackedLinear
 from saliq.schemes.inputs import Int8Inputs
 from saliq.schemes.weight import QuantizedWeight
 from saliq.vision.int8 import Int8Linear
+from saliq.vision.vila.tower import Tower
 
 _ZERO_POINT = 128
 
@@ -21,3 +23,6 @@ def use_kernels(model: nn.Module, dtype: torch.dtype) -> None:
             packed = PackedLinear(layer.in_features, layer.out_features, bias, dtype)
             packed.hold(QuantizedWeight(codes, steps, zeros, 8, inputs=Int8Inputs()), codes.device)
             model.set_submodule(name, packed)
+    for tower in model.modules():
+        if isinstance(tower, Tower) and tower.is_int8:
+            vars(tower)["through_layers"] = Replayed(tower.through_layers, tower)

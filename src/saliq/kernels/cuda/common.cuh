@@ -31,8 +31,7 @@ struct alignas(64) Arguments {
     const void *bias, *routes;
     u16 *result;
     struct float4 *partial_sums;
-    const u8 *read_next;
-    int bias_type, rows, in_features, out_features, experts, row_tiles, stages, inbox, bytes_next, split, repeats, routes_are_settled;
+    int bias_type, rows, in_features, out_features, experts, row_tiles, stages, inbox, split, repeats, routes_are_settled;
 };
 
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }

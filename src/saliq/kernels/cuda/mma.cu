@@ -131,7 +131,6 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
         if (++i == STAGES) i = 0, parity ^= 1;
     }
 
-    if (threadIdx.x == 32 * WARPS - 1) prefetch_next(a);
     static_assert(STRIPS * FRAGMENTS * 512 <= STAGES * STAGE_BYTES, "a warp's sums reuse its ring");
     UNROLLED for (int i = 0; i < STRIPS * FRAGMENTS; i++)
         ((float4 *)ring)[i * 32 + lane] = totals[i / FRAGMENTS][i % FRAGMENTS];

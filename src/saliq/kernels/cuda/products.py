@@ -17,7 +17,7 @@ from saliq.kernels.spec import Fusion, MatmulSpec, Multiply
 from saliq.kernels.weight import KernelWeight
 
 # `Arguments` in common.cuh.
-_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s9Q12i8x")
+_ARGUMENTS = struct.Struct(f"{driver.TENSOR_MAP_BYTES}s8Q11i20x")
 _BIAS_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _HEADERS = ("common.cuh", "instructions.cuh", "records.cuh", "tiles.cuh")
 
@@ -82,7 +82,7 @@ def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
     if isinstance(tiling, Tiled) and tiling.split > 1:
         split, finish = tiling.split, _finisher(spec, tiling, may_start_early)
         partial_sums = blocks * tiling.panels * PANEL * tiling.rows
-    sizes_and_flags = (split, repeats, routes_are_settled)
+    sizes_and_flags = (*sizes, inbox, split, repeats, routes_are_settled)
     width = outputs if activation is None else outputs // 2
     starts_as_zeros = spec.experts and spec.fusion is None
 
@@ -100,23 +100,10 @@ def product(spec: MatmulSpec, tiling: Tiling) -> Multiply:
         if has_map:
             matrix = x.data_ptr(), rows, x.shape[-1]
             described = driver.tensor_map(function.device, *matrix, tiling.rows)
-        ahead = weight.read_next
         parts = x.new_empty(partial_sums, dtype=torch.float32) if finish else None
-        pointers = map(
-            _address, (x, row_steps, records, divisors, bias, routes, result, parts, ahead)
-        )
+        pointers = map(_address, (x, row_steps, records, divisors, bias, routes, result, parts))
         bias_type = 0 if bias is None else FLOAT_TYPES[bias.dtype]
-        launch(
-            arguments := _ARGUMENTS.pack(
-                described,
-                *pointers,
-                bias_type,
-                *sizes,
-                inbox,
-                0 if ahead is None else len(ahead),
-                *sizes_and_flags,
-            )
-        )
+        launch(arguments := _ARGUMENTS.pack(described, *pointers, bias_type, *sizes_and_flags))
         if finish:
             finish(arguments)
         return result

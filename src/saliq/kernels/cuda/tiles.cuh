@@ -6,15 +6,6 @@ INLINE void await_routes(const Arguments &a) {
     let_next_kernel_start();
 }
 
-// One thread of each block calls this, as its own weights run out.
-INLINE void prefetch_next(const Arguments &a) {
-#if __CUDA_ARCH__ >= 900
-    constexpr int PIECE = 4096;
-    for (int at = blockIdx.x * PIECE; at + PIECE <= a.bytes_next; at += gridDim.x * PIECE)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(a.read_next + at), "n"(PIECE) : "memory");
-#endif
-}
-
 struct Rows {
     int expert, first, end;
 };

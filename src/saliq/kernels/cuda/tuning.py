@@ -25,7 +25,6 @@ _FAMILIES = (
     Wgmma(48, 1, 1, 4, 3),
     Wgmma(48, 1, 2, 2, 2),
     Wgmma(64, 1, 2, 2, 2),
-    Wgmma(64, 1, 1, 4, 3),
     Wgmma(64, 2, 1, 4, 1),
     Wgmma(64, 3, 1, 4, 1),
     Wgmma(96, 1, 1, 4, 2),
@@ -37,7 +36,6 @@ _FAMILIES = (
     Wgmma(128, 3, 1, 4, 1),
     Wgmma(128, 2, 2, 2, 1),
     Wgmma(160, 2, 1, 4, 1),
-    Wgmma(144, 3, 1, 4, 1),
     Wgmma(160, 3, 1, 4, 1),
     Wgmma(192, 2, 1, 4, 1),
     Wgmma(256, 2, 1, 4, 1),
@@ -62,16 +60,17 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     rows = next((n for n in (1, 2, 4, 8, 16) if n >= wanted), tallest)
     # Narrow blocks even out the load, but each reads all the inputs.
     load = spec.panels * _busy_row_tiles(spec, rows) / chip.processors
-    strips = 2 if load <= (4 if rows <= 2 else 0.5) else 4
+    strips = 2 if load <= (0.5 if rows > 2 else 4 if spec.experts else 1) else 4
     # A warp gets two chunks to four, or fewer if the chip would otherwise have too few warps.
     warps = 2
     while warps < 16 and 4 * warps <= spec.chunks:
         if 4 * warps >= spec.chunks and warps * load >= strips:
             break
         warps *= 2
-    tiling = Mma(rows, strips, warps, 2)
+    # A third stage pays where it is filled while the kernel before still runs.
+    tiling = Mma(rows, strips, warps, 3 if chip.is_hopper and load <= 1 else 2)
     while not _fits(tiling, spec, chip):
-        tiling = tiling._replace(warps=tiling.warps // 2)
+        tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
     return tiling
 
 
@@ -86,7 +85,11 @@ def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
 
 
 def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
-    """An estimate for the busiest multiprocessor, fitted to timings on an H100."""
+    """An estimate for the busiest multiprocessor, fitted to timings on an H100.
+
+    A product that starts early gets whichever multiprocessors have room, and not an even share of
+    each. So tilings with few small blocks are slower in a model than alone: fit to whole models.
+    """
     rows, panels, is_split = tiling.rows, tiling.teams * tiling.panels, tiling.split > 1
     # A cluster lies within one group of multiprocessors, so large clusters leave some idle.
     processors = chip.processors * 7 // 8 if tiling.split > 2 else chip.processors
@@ -94,14 +97,13 @@ def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     blocks = -(-tiles * tiling.split // processors)
     waves = -(-blocks // tiling.resident)
     work, chunks = rows / 2 if tiling.takes_bytes else rows, -(-spec.chunks // tiling.split)
-    rebuilding = 0.15 + 0.000015 * LAYOUTS[spec.layout].record_bytes(spec.span)
-    throughput = blocks * (panels * (rebuilding + 0.00051 * work) + 0.0011 * work)
-    latency = waves * tiling.panels * (0.38 + 0.00035 * work)
+    throughput = blocks * (panels * (0.121 + 0.00143 * work) + 0.0008 * work)
+    latency = waves * tiling.panels * (0.395 + 0.00092 * work)
     # With two stages, one is being filled for only part of the time.
-    starving = 1.46 if tiling.stages == 2 < chunks else 1
-    ending = 0.46 + 0.011 * panels * rows
+    starving = 1.3 if tiling.stages == 2 < chunks else 1
+    ending = 1.98 + 0.0011 * panels * rows
     if is_split:
-        ending += 0.33 * tiling.split + 0.012 * panels * rows
+        ending += 0.44 + 0.00874 * panels * rows
     return max(throughput, latency) * starving * chunks + waves * ending
 
 
@@ -166,7 +168,7 @@ def best(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> Tiling | No
         return None
     # A small weight is done before the other kernels have added up their blocks' sums.
     is_small = spec.panels <= chip.processors and spec.chunks <= 32 and not spec.experts
-    if spec.typical_rows <= (8 if not is_small else 16 if chip.is_hopper else 32):
+    if spec.typical_rows <= (32 if is_small and not chip.is_hopper else 8):
         return _mma(spec, chip)
     if chip.is_hopper:
         choices = wgmma_choices(spec, chip, takes_bytes)

@@ -111,7 +111,6 @@ INLINE void produce(const Arguments &a, Share share, Ring ring, int lane) {
             fetch_inputs(a, ring, tile, chunk);
         }
     }
-    if (lane == 0) prefetch_next(a);
 }
 
 // The consumers ----------------------------------------------------------------------------------

@@ -43,10 +43,14 @@ class Tower(nn.Module):
             hidden = model.embeddings(some.to(model.embeddings.patch_embedding.weight))
             if hasattr(model, "pre_layrnorm"):  # CLIP's, as transformers spells it
                 hidden = model.pre_layrnorm(hidden)
-            for layer in model.encoder.layers[: self.depth if depth is None else depth]:
-                hidden = layer(hidden, None)
+            hidden = self.through_layers(hidden, self.depth if depth is None else depth)
             parts.append(hidden[:, self._first_token :])
         return torch.cat(parts)
+
+    def through_layers(self, hidden: Tensor, depth: int) -> Tensor:
+        for layer in self.vision_model.encoder.layers[:depth]:
+            hidden = layer(hidden, None)
+        return hidden
 
 
 def _is_int8(entry: Any, folder: Path) -> bool:
