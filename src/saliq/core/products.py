@@ -56,6 +56,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> No
         total.addmm_(left, right, alpha=sign)
 
 
+@functools.cache
+def has_grouped_product(device: torch.device) -> bool:
+    """Elsewhere PyTorch's `grouped_mm` is missing, or only a loop."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    is_hopper = is_nvidia and torch.cuda.get_device_capability(device)[0] == 9
+    return is_hopper and hasattr(nn.functional, "grouped_mm")
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:

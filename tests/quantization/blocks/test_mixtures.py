@@ -17,9 +17,12 @@ from runs import (
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import saliq
+from saliq.hf.experts import Experts
 from saliq.quantization import progress
-from saliq.quantization.blocks import experts
+from saliq.quantization.blocks import experts, forward
 from saliq.quantization.memory import chunking
+from saliq.schemes.integer import IntegerScheme
+from saliq.solver import grid
 
 QWEN = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 SIZES = {
@@ -170,3 +173,32 @@ def test_experts_are_solved_in_chunks_with_progress(tmp_path, out, monkeypatch, 
     assert "experts 24/32" in capsys.readouterr().err
     for first, second in zip(together["layers"], chunked["layers"], strict=True):
         assert first["error"] == pytest.approx(second["error"], rel=0.03)
+
+
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="needs PyTorch 2.10")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@torch.no_grad()
+def test_a_grouped_product_is_each_experts_own(monkeypatch, family, device):
+    layout = Experts.of(mixture(family).to(device).model.layers[0].mlp.experts)
+    for name, bias in layout.module.named_parameters():
+        if name.endswith("bias"):
+            bias.normal_(0, 0.1)
+    floats = {s: layout.oriented(getattr(layout.module, s)).mT for s in layout.stacks}
+    scheme, packed = IntegerScheme(8, 32), {}
+    for stack, weight in floats.items():
+        own = weight.contiguous()
+        rounded = grid.round_to_nearest(own, grid.full_range(own, scheme), scheme)
+        packed[stack] = forward.SolvedLinear(rounded, torch.ones_like(own[..., 0]))
+    unpacked = {stack: own.unscaled(torch.bfloat16) for stack, own in packed.items()}
+    choices = torch.tensor([1, 2, 3, 6])[torch.rand(50, 4).argsort()[:, :2]]  # Some are idle.
+    given = [t.to(device) for t in (torch.randn(50, layout.hidden), choices, torch.rand(50, 2))]
+
+    def outputs(stacks, is_grouped):
+        monkeypatch.setattr(forward, "has_grouped_product", lambda _: is_grouped)
+        return forward.ExpertsProjection(layout, stacks, torch.bfloat16)(*given)
+
+    for stacks in (floats, {s: w.bfloat16() for s, w in floats.items()}, unpacked):
+        expected = outputs(stacks, False)
+        assert (outputs(stacks, True) - expected).norm() < 0.01 * expected.norm()
+    assert torch.equal(outputs(packed, True), outputs(unpacked, True))

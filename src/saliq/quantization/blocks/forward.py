@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from saliq.core.products import operand_dtype, product, tensor_float32
+from saliq.core.products import has_grouped_product, operand_dtype, product, tensor_float32
 from saliq.hf.experts import Experts, Routing, is_experts
 from saliq.hf.linears import oriented
 from saliq.hf.paused_forward import stopping_at_linears
@@ -26,6 +28,14 @@ from saliq.source.walk import Walk
 from saliq.vision.features import tower_modules
 
 Rounding = Callable[[Tensor, torch.dtype], Tensor]
+
+_GROUPED_UNIT = 8  # of a grouped product's widths
+
+
+def _pieces(experts: int) -> list[slice]:
+    """A whole stack in float32 can outweigh all else in memory."""
+    size = max(1, experts // 16)
+    return [slice(start, min(start + size, experts)) for start in range(0, experts, size)]
 
 
 def bias_to_store(bias: Tensor, scheme: Scheme) -> Tensor:
@@ -46,8 +56,7 @@ class SolvedLinear:
         if self.scale.ndim == 1:
             return self.weight.dequantize().T.div_(self.scale[:, None]).contiguous().to(dtype)
         result = self.scale.new_empty(self.weight.codes.mT.shape, dtype=dtype)
-        size = max(1, len(result) // 16)  # A whole stack in float32 can outweigh all else.
-        for some in (slice(start, start + size) for start in range(0, len(result), size)):
+        for some in _pieces(len(result)):
             result[some] = self.weight.expert(some).dequantize().mT.div_(self.scale[some, :, None])
         return result
 
@@ -58,8 +67,8 @@ class SolvedLinear:
         scale = self.scale if index is None else self.scale[index]
         return functools.partial(rounded_under, self.weight.inputs, scale)
 
-    def __getitem__(self, index: int) -> Tensor:
-        """One of a stack as `unscaled` has it, in float32."""
+    def __getitem__(self, index: int | slice) -> Tensor:
+        """Some of a stack as `unscaled` has them, in float32."""
         return SolvedLinear(self.weight.expert(index), self.scale[index]).unscaled(torch.float32)
 
 
@@ -86,7 +95,7 @@ class ExpertsProjection:
     dtype: torch.dtype
     solved: Mapping[str, SolvedLinear] = field(default_factory=dict, kw_only=True)
 
-    def bias(self, stack: str, index: int) -> Tensor | None:
+    def bias(self, stack: str, index: int | Tensor) -> Tensor | None:
         module = self.layout.module
         return getattr(module, f"{stack}_bias")[index] if module.has_bias else None
 
@@ -95,8 +104,33 @@ class ExpertsProjection:
         solved = self.solved.get(stack)
         return Projection(weight, bias, rounding=solved.input_rounding(index) if solved else None)
 
+    def _can_group(self, stack: str, inputs: Tensor) -> bool:
+        is_aligned = not any(width % _GROUPED_UNIT for width in self.layout.shape(stack))
+        rounds = stack in self.solved and self.solved[stack].weight.inputs is not None
+        suits = is_aligned and not rounds and len(inputs) > 0 and self.dtype == torch.bfloat16
+        return suits and has_grouped_product(inputs.device)
+
+    def _grouped(self, stack: str, inputs: Tensor, routing: Routing) -> Tensor:
+        """Launching each expert's product would take longer than all the rest of a block."""
+        weights, count = self.stacks[stack], self.layout.count
+        is_ready = isinstance(weights, Tensor) and weights.dtype == self.dtype
+        edges, outputs = [0, *itertools.accumulate(routing.counts)], []
+        for some in [slice(0, count)] if is_ready else _pieces(count):
+            if (rows := slice(edges[some.start], edges[some.stop])).start == rows.stop:
+                continue
+            following = torch.arange(some.start + 1, some.stop + 1, device=inputs.device)
+            ends = torch.searchsorted(routing.experts[rows], following, out_int32=True)
+            outputs.append(
+                functional.grouped_mm(inputs[rows], weights[some].to(self.dtype), offs=ends)
+            )
+        result = (torch.cat(outputs) if outputs[1:] else outputs[0]).float()
+        bias = self.bias(stack, routing.experts)
+        return result if bias is None else result.add_(bias)
+
     def _multiply(self, stack: str, inputs: Tensor, routing: Routing) -> Tensor:
-        parts = enumerate(inputs.to(self.dtype).split(routing.counts))
+        if self._can_group(stack, inputs := inputs.to(self.dtype)):
+            return self._grouped(stack, inputs, routing)
+        parts = enumerate(inputs.split(routing.counts))
         return torch.cat([self.expert(stack, i)(part) for i, part in parts if len(part) or not i])
 
     def __call__(self, inputs: Tensor, choices: Tensor, shares: Tensor) -> Tensor:

@@ -77,6 +77,9 @@ class _Tapped(torch.autograd.Function):
 class _TappedExperts(ExpertsProjection):
     multiply: Callable[[str, Tensor, Tensor, Tensor | None, int], Tensor]
 
+    def _can_group(self, stack: str, inputs: Tensor) -> bool:
+        return False
+
     def expert(self, stack: str, index: int) -> Any:
         weight, bias = self.stacks[stack][index], self.bias(stack, index)
         return lambda inputs: self.multiply(stack, inputs, weight, bias, index)
