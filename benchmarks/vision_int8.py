@@ -81,10 +81,10 @@ def measure_speed(device):
         floats = transformers.SiglipVisionModel(config).encoder.to(dtype).eval()
     ints = copy.deepcopy(floats)
     to_int8(ints)
-    if on_gpu:
-        use_kernels(ints, dtype)
-    runs = {str(dtype): lambda x: floats(x)[0], "w8a8": lambda x: ints(x)[0]}
-    if on_gpu:  # A loaded int8 tower runs so.
+    runs = {str(dtype): lambda x: floats(x)[0], "w8a8 in PyTorch": lambda x: ints(x)[0]}
+    if on_gpu:  # A loaded int8 tower runs on the kernels, replayed.
+        use_kernels(packed := copy.deepcopy(ints), dtype)
+        runs["w8a8 on the kernels"] = lambda x: packed(x)[0]
         runs |= {f"{name}, replayed": Replayed(run, ints) for name, run in runs.items()}
     for tiles in (1, 8) if on_gpu else (1,):
         hidden = torch.randn(tiles, 1024, 1152, device=device, dtype=dtype)

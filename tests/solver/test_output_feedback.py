@@ -9,7 +9,8 @@ from saliq.schemes.ggml import TYPES
 from saliq.schemes.integer import IntegerScheme
 from saliq.solver import cholesky, output_feedback
 from saliq.solver.output_feedback import COARSE_DAMPINGS, ONE_DAMPING, Bands
-from saliq.solver.solve import Part, solve_parts
+from saliq.solver.replay import finished
+from saliq.solver.solve import Part, solving_parts
 from saliq.solver.statistics import Accumulator
 
 
@@ -38,7 +39,9 @@ def layer(device="cpu"):
 def solved(all_bands, at_once=None):
     weight, statistics = layer()
     part = Part(IntegerScheme(4, 32), slice(None), all_bands, slice(None))
-    (found,) = solve_parts(weight, statistics, [part], BEST, None, outputs_at_once=at_once)
+    (found,) = finished(
+        solving_parts(weight, statistics, [part], BEST, None, outputs_at_once=at_once)
+    )
     return found.aim - found.quantized.dequantize().T
 
 
@@ -53,7 +56,9 @@ def test_parts_that_are_solved_together_get_what_they_would_alone(device):
     ]
 
     def weights(parts):
-        found = solve_parts(*layer(device), parts, BEST, None, has_room_for_all=True)
+        found = finished(
+            solving_parts(*layer(device), parts, BEST, None, has_room_for_all=len(parts) > 1)
+        )
         return [solution.quantized.dequantize() for solution in found]
 
     alone = [weights([part])[0] for part in parts]

@@ -9,6 +9,7 @@ from saliq.schemes.integer import IntegerScheme
 from saliq.schemes.named import SCHEMES
 from saliq.solver import cholesky, drift, rounding
 from saliq.solver.hessian import Hessian
+from saliq.solver.replay import finished
 from saliq.solver.rounded_inputs import rounded_under
 from saliq.solver.scales import ScaleRules
 from saliq.solver.solve import choose_scale, error_energies, solve
@@ -90,14 +91,14 @@ def test_cholesky_across_panels(stack):
     root = torch.randn(*stack, 1100 if DEVICE == "cuda" else 400, 1200, device=DEVICE)
     matrix = root @ root.mT + 100 * torch.eye(root.shape[-2], device=DEVICE)
     values = torch.randn_like(matrix[..., :5]).contiguous()
-    solved = cholesky.solve_in_place(lambda _: matrix.clone(), values.clone())
+    solved = finished(cholesky.solving_in_place(lambda _: matrix.clone(), values.clone()))
     torch.testing.assert_close(matrix @ solved, values, atol=1e-3, rtol=0)
 
 
 def test_drift_correction_moves_toward_the_original_outputs():
     weight, original = layer()
     tokens = original * 0.9
-    corrected = drift.corrected(weight, statistics_of(weight, tokens, original))
+    corrected = finished(drift.correcting(weight, statistics_of(weight, tokens, original)))
     before, after = ((tokens @ w - original @ weight).norm() for w in (weight, corrected))
     assert after < 0.6 * before
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from saliq.core.errors import ModelError
 from saliq.core.products import add_product
+from saliq.solver.replay import Job, finished
 
 _ATTEMPTS = 8
 
@@ -26,8 +27,8 @@ def _inverse(lower: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower, identity, upper=False)
 
 
-def _factor_in_place(matrix: Tensor, keeps_inverses: bool = False) -> bool:
-    """On a GPU, the corners on the diagonal can be left as their inverses."""
+def _factor_in_place(matrix: Tensor, keeps_inverses: bool = False) -> Tensor:
+    """Returns whether it failed. A GPU can leave the diagonal's corners as their inverses."""
     failures = []
     for panel in _panels(matrix):
         done, below = slice(panel.start), slice(panel.stop, None)
@@ -43,10 +44,10 @@ def _factor_in_place(matrix: Tensor, keeps_inverses: bool = False) -> bool:
             if keeps_inverses:
                 matrix[..., panel, panel] = inverse
         failures.append(failure)
-    return not torch.stack(failures).any()
+    return torch.stack(failures).any()
 
 
-def _eliminate_in_place(panels: Sequence[slice], matrices: Tensor) -> bool:
+def _eliminate_in_place(panels: Sequence[slice], matrices: Tensor) -> Tensor:
     """Above the diagonal wait the rows of later panels, as they were before their division."""
     failures = []
     for panel in reversed(panels):
@@ -58,18 +59,22 @@ def _eliminate_in_place(panels: Sequence[slice], matrices: Tensor) -> bool:
             earlier, inverse = rows[..., : panel.start], _inverse(corner)
             matrices[:, : panel.start, panel] = earlier.mT
             earlier.copy_(inverse.mT @ inverse @ earlier)
-    return not torch.stack(failures).any()
+    return torch.stack(failures).any()
 
 
-def _first_definite(make: Callable[[float], Tensor], in_place: Callable[[Tensor], bool]) -> Tensor:
+def _first_definite(
+    make: Callable[[float], Tensor], in_place: Callable[[Tensor], Tensor]
+) -> Job[Tensor]:
     for attempt in range(_ATTEMPTS):
-        if in_place(matrix := make(1.25**attempt)):
+        has_failed = in_place(matrix := make(1.25**attempt))
+        yield
+        if not has_failed:
             return matrix
         del matrix
     raise ModelError("A layer's inputs are too large or too uneven to solve for in float32.")
 
 
-def factor(make: Callable[[float], Tensor]) -> Tensor:
+def factoring(make: Callable[[float], Tensor]) -> Job[Tensor]:
     """The lower factor of `make(1)`. Entries far above the diagonal are left as they were.
 
     Should rounding have left that indefinite, `make` is asked for a diagonal so many times larger.
@@ -83,13 +88,14 @@ def block_factor(make: Callable[[float], Tensor], panels: Sequence[slice]) -> Te
     Only entries to the left of those blocks are meant: `L` has identities in their place.
     """
     filled = [panel for panel in panels if panel.start < panel.stop]
-    return _first_definite(make, functools.partial(_eliminate_in_place, filled))
+    return finished(_first_definite(make, functools.partial(_eliminate_in_place, filled)))
 
 
-def solve_in_place(make: Callable[[float], Tensor], values: Tensor) -> Tensor:
+def solving_in_place(make: Callable[[float], Tensor], values: Tensor) -> Job[Tensor]:
     """Replace `values` by `make(1)⁻¹ values`. `make` is as above."""
     # A GPU multiplies many times as fast as it substitutes.
-    lower = _first_definite(make, functools.partial(_factor_in_place, keeps_inverses=True))
+    in_place = functools.partial(_factor_in_place, keeps_inverses=True)
+    lower = yield from _first_definite(make, in_place)
     solve, panels = torch.linalg.solve_triangular, _panels(lower)
     corners = [lower[..., panel, panel] for panel in panels]
     for panel, corner in zip(panels, corners, strict=True):

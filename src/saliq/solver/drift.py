@@ -7,6 +7,7 @@ the weight to make up what it can, in the spirit of GPTAQ (Li et al., 2025).
 from torch import Tensor
 
 from saliq.solver import cholesky, stacks
+from saliq.solver.replay import Job
 from saliq.solver.statistics import Statistics
 
 # The ridge follows the regression's sampling noise. Inputs explain their own drift far better
@@ -27,9 +28,13 @@ def without_outliers(drift: Tensor) -> Tensor:
     return drift * (longest / lengths).where(lengths > longest, 1.0)
 
 
-def corrected(weight: Tensor, statistics: Statistics) -> Tensor:
-    """The result takes the place of the statistics' drift."""
-    assert statistics.drift is not None
+def correcting(weight: Tensor, statistics: Statistics) -> Job[Tensor]:
+    """The result takes the place of the statistics' drift.
+
+    Once this returns, the moments' diagonal may change: the job does not read it.
+    """
+    drift = statistics.drift
+    assert drift is not None
     inputs = weight.shape[-2]
     scarcity = inputs / statistics.tokens[..., None]
     factor = _RIDGE_OF_INPUTS if statistics.is_drift_of_inputs else _RIDGE
@@ -38,9 +43,14 @@ def corrected(weight: Tensor, statistics: Statistics) -> Tensor:
     # Without a floor, a nearly dead input would explain noise with an enormous weight.
     floor = diagonal.sort().values[..., inputs // 2, None] + 1e-6 * stacks.mean_or_one(diagonal)
 
+    raised = diagonal + ridge * (diagonal + floor)
+
     def system(boost: float) -> Tensor:
         matrix = statistics.moments.clone()
-        stacks.diagonal(matrix).add_(ridge * (diagonal + floor)).mul_(boost)
+        stacks.diagonal(matrix).copy_(raised * boost)
         return matrix
 
-    return cholesky.solve_in_place(system, statistics.drift).add_(weight)
+    def job() -> Job[Tensor]:
+        return (yield from cholesky.solving_in_place(system, drift)).add_(weight)
+
+    return job()

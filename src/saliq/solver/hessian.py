@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from saliq.solver import cholesky, stacks
+from saliq.solver.replay import Job, finished
 from saliq.solver.statistics import Statistics
 
 # Of each input's own diagonal, which shrinks the correlations. With less, feedback overfits.
@@ -31,6 +32,15 @@ class Hessian:
     """
 
     def __init__(self, statistics: Statistics) -> None:
+        finished(self._factor(statistics))
+
+    @classmethod
+    def factoring(cls, statistics: Statistics) -> Job[Self]:
+        hessian = cls.__new__(cls)
+        yield from hessian._factor(statistics)
+        return hessian
+
+    def _factor(self, statistics: Statistics) -> Job[None]:
         self.moments = statistics.moments
         diagonal = stacks.diagonal(self.moments)
         self._undamped = diagonal.clone()
@@ -44,7 +54,7 @@ class Hessian:
             stacks.diagonal(matrix).mul_(boost)
             return matrix
 
-        coupling = stacks.reverse_in_place(cholesky.factor(reordered)).mT
+        coupling = stacks.reverse_in_place((yield from cholesky.factoring(reordered))).mT
         roots = stacks.diagonal(coupling).clone()
         self.order = rising.flip(-1)
         self.pivots = torch.empty_like(roots).scatter_(-1, self.order, roots.square())

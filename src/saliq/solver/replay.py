@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 # Work that pauses whenever it has given the GPU something to do.
 Job = Generator[None, None, Result]
 
-LANES = 3
+LANES = 4
 # Rows of this many floats suit the fastest matrix products.
 _ALIGNMENT = 16
 # What has been launched in this process, and so has its kernels compiled and its caches filled.

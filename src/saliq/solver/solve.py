@@ -7,6 +7,7 @@ given its share of them, and rounds as many at once as memory allows.
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,11 +46,24 @@ class Part:
     own: slice  # The solution is for these. Any others only complete their bands.
 
 
-def _hessian(
-    statistics: Statistics, effort: Effort
-) -> contextlib.AbstractContextManager[Hessian | None]:
+def _factoring(statistics: Statistics, effort: Effort) -> replay.Job[Hessian | None]:
     is_factored = effort.input_feedback and not statistics.is_diagonal
-    return Hessian(statistics) if is_factored else contextlib.nullcontext()
+    return (yield from Hessian.factoring(statistics)) if is_factored else None
+
+
+def _aim_and_hessian(
+    weight: Tensor, statistics: Statistics, effort: Effort, at_once: bool
+) -> replay.Job[tuple[Tensor, Hessian | None]]:
+    """Each takes a factorization, and those leave most of a GPU idle."""
+    factoring = _factoring(statistics, effort)
+    if not effort.input_feedback or statistics.drift is None:
+        return stacks.dense_floats(weight), (yield from factoring)
+    correcting = drift.correcting(weight, statistics)
+    if not at_once:
+        return (yield from correcting), (yield from factoring)
+    both: list[replay.Job[Any]] = [correcting, factoring]
+    aim, hessian = replay.side_by_side(both, weight.device)
+    return aim, hessian
 
 
 def _best_scale(
@@ -78,7 +92,7 @@ def choose_scale(
     rules: ScaleRules,
     world: World = SINGLE_PROCESS,
 ) -> Tensor:
-    with _hessian(statistics, effort) as hessian:
+    with replay.finished(_factoring(statistics, effort)) or contextlib.nullcontext() as hessian:
         return _best_scale(
             stacks.dense_floats(weight), statistics, hessian, scheme, effort, rules, world
         )
@@ -102,7 +116,7 @@ def _round(
     return grid.round_to_nearest(scaled, grid.full_range(scaled, scheme), scheme), bounds
 
 
-def _solving(
+def _rounding(
     aim: Tensor,
     scale: Tensor,
     statistics: Statistics,
@@ -126,7 +140,7 @@ def _solving(
     return Solution(quantized, scale, aim, torch.cat(bounds, -1) if bounds else None)
 
 
-def solve_parts(
+def solving_parts(
     weight: Tensor,
     statistics: Statistics,
     parts: Sequence[Part],
@@ -135,18 +149,15 @@ def solve_parts(
     world: World = SINGLE_PROCESS,
     outputs_at_once: int | None = None,
     has_room_for_all: bool = False,
-) -> list[Solution]:
+) -> replay.Job[list[Solution]]:
     """`scaling` is the rules to choose a scale by, or a scale that is settled, or none at all.
 
     `weight` may be of any float type. The statistics' drift is used up. The parts share one scale
     and one factorization, and on a GPU that `has_room_for_all` they are rounded side by side.
     """
-    if effort.input_feedback and statistics.drift is not None:
-        aim = drift.corrected(weight, statistics)
-    else:
-        aim = stacks.dense_floats(weight)
+    aim, hessian = yield from _aim_and_hessian(weight, statistics, effort, has_room_for_all)
     aims = [aim[..., part.outputs] for part in parts]
-    with _hessian(statistics, effort) as hessian:
+    with hessian or contextlib.nullcontext():
         if isinstance(scaling, ScaleRules):
             own = stacks.joined([a[..., part.own] for a, part in zip(aims, parts, strict=True)])
             scheme = scales.chosen_for([part.scheme for part in parts])
@@ -160,12 +171,26 @@ def solve_parts(
             hessian.rescale(scale)
         at_once = outputs_at_once or aim.shape[-1]
         jobs = [
-            _solving(own_aim, scale, statistics, hessian, part, effort, at_once)
+            _rounding(own_aim, scale, statistics, hessian, part, effort, at_once)
             for own_aim, part in zip(aims, parts, strict=True)
         ]
         if has_room_for_all:
             return replay.side_by_side(jobs, aim.device)
         return [*map(replay.finished, jobs)]
+
+
+def solving(
+    weight: Tensor,
+    statistics: Statistics,
+    scheme: Scheme,
+    effort: Effort,
+    scaling: ScaleRules | Tensor | None,
+    outputs_at_once: int | None = None,
+) -> replay.Job[Solution]:
+    """`solving_parts` for one part, on one rank and without output feedback."""
+    whole = [Part(scheme, slice(None), (), slice(None))]
+    given = weight, statistics, whole, effort, scaling, SINGLE_PROCESS, outputs_at_once
+    return (yield from solving_parts(*given))[0]
 
 
 def solve(
@@ -176,11 +201,7 @@ def solve(
     scaling: ScaleRules | Tensor | None,
     outputs_at_once: int | None = None,
 ) -> Solution:
-    """`solve_parts` for one part, on one rank and without output feedback."""
-    whole = [Part(scheme, slice(None), (), slice(None))]
-    return solve_parts(weight, statistics, whole, effort, scaling, SINGLE_PROCESS, outputs_at_once)[
-        0
-    ]
+    return replay.finished(solving(weight, statistics, scheme, effort, scaling, outputs_at_once))
 
 
 def exchange(weight: QuantizedWeight, world: World) -> None:

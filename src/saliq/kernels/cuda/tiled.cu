@@ -44,7 +44,9 @@ struct Fetcher {
     }
 };
 
-INLINE void multiply_stage(const u8 *stage, int first_strip, int half, int lane, Sums &sums) {
+// `meanwhile` comes once the tensor cores have work, since all warps start a stage together.
+template <class Work>
+INLINE void multiply_stage(const u8 *stage, int first_strip, int half, int lane, Sums &sums, Work meanwhile) {
     const u8 *records = stage + first_strip / 4 * PANEL_BYTES;
     // Each load gives the second operands of two fragments, for one slice.
     const u8 *inputs = stage + CODES_BYTES + (lane / 16 * 8 + lane % 8) * ROW_BYTES + lane / 8 % 2 * 16 + half * CHUNK;
@@ -63,6 +65,7 @@ INLINE void multiply_stage(const u8 *stage, int first_strip, int half, int lane,
             load_matrices(inputs + 8 * f * ROW_BYTES + slice * 32, x);
             UNROLLED for (int i = 0; i < 2 * STRIPS; i++) accumulate(sums[i / 2][f + i % 2], weights[i / 2], x + i % 2 * 2);
         }
+        if (slice == 0) meanwhile();
     }
 }
 
@@ -87,9 +90,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) saliq_tiled(cons
     _Pragma("unroll 1") for (int chunk = 0, stage = 0, spent = STAGES - 1; chunk < chunks; chunk++) {
         await_stages<STAGES - 2>();
         __syncthreads();  // This stage is whole, and no warp still reads the one before it.
-        if (chunk + STAGES - 1 < chunks) fetcher.fetch_next(shared + spent * STAGE_BYTES);
-        close_stage();
-        multiply_stage(shared + stage * STAGE_BYTES, first_strip, half, lane, sums);
+        multiply_stage(shared + stage * STAGE_BYTES, first_strip, half, lane, sums, [&] {
+            if (chunk + STAGES - 1 < chunks) fetcher.fetch_next(shared + spent * STAGE_BYTES);
+            close_stage();
+        });
         spent = stage;
         if (++stage == STAGES) stage = 0;
     }

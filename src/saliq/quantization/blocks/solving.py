@@ -20,6 +20,7 @@ from saliq.hf.skeleton import Block
 from saliq.quantization.blocks.experts import ExpertsSolver, gather_routed
 from saliq.quantization.blocks.forward import BlockForward, SolvedLinear
 from saliq.quantization.blocks.streams import Batch
+from saliq.quantization.memory.chunking import ROUNDING_COPIES
 from saliq.quantization.plan.layers import Plan
 from saliq.quantization.sensitivity.output_moments import OutputMoments
 from saliq.schemes import folding
@@ -27,6 +28,7 @@ from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
 from saliq.solver.drift import without_outliers
 from saliq.solver.output_feedback import Bands, covering
+from saliq.solver.replay import finished
 from saliq.solver.rounded_inputs import InputRounder
 from saliq.solver.scales import ScaleRules, chosen_for, spread
 from saliq.solver.solve import (
@@ -36,7 +38,7 @@ from saliq.solver.solve import (
     error_energies,
     exchange,
     measured_outputs,
-    solve_parts,
+    solving_parts,
 )
 from saliq.solver.stacks import joined
 from saliq.solver.statistics import Accumulator, Statistics
@@ -339,10 +341,10 @@ class _BlockSolver:
         owned = [reached[:, part.outputs][:, part.own] for part in parts]
         outputs = sum(own.shape[1] for own in owned)
         at_once = chunking.outputs_at_once(len(weight), outputs)
-        has_room = chunking.overlaps_io and at_once == outputs
-        solutions = solve_parts(
-            reached, statistics, parts, self._effort, scaling, world, at_once, has_room
-        )
+        # A second factorization takes the room that the rounding needs later.
+        has_room = chunking.overlaps_io and len(weight) / ROUNDING_COPIES <= at_once == outputs
+        given = reached, statistics, parts, self._effort, scaling, world, at_once, has_room
+        solutions = finished(solving_parts(*given))
         for linears, own, solution in zip(runs, owned, solutions, strict=True):
             self._keep_linears(group, linears, own, solution, statistics, world)
         return solutions[0].scale

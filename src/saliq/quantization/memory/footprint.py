@@ -299,7 +299,7 @@ class Footprint:
         base = replace(self._baseline, host=self._baseline.host + self.gradients.factor_bytes)
         if self.device.type == "cuda":
             host = _GPU_LIBRARIES.host + self._host_beside_gpu(chunking) + paged.host
-            work += (LANES - 1) * _LANE_WORKSPACE if self._plan.mix and chunking.overlaps_io else 0
+            work += (LANES - 1) * _LANE_WORKSPACE if chunking.overlaps_io else 0
             return Memory(base.device + _GPU_LIBRARIES.device + work, base.host + host)
         overhead = min(int(_HEAP_OVERHEAD * (work - paged.device)), _MOST_HEAP_OVERHEAD)
         return Memory(0, base.host + _CPU_LIBRARIES + work + overhead)

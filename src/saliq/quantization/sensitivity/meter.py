@@ -9,9 +9,9 @@ from saliq.core.scale_groups import ScaleGroup
 from saliq.quantization.blocks.forward import BlockForward
 from saliq.recipe.efforts import Effort
 from saliq.schemes.base import Scheme
-from saliq.solver import grid, stacks
+from saliq.solver import grid, replay, stacks
 from saliq.solver.scales import ScaleRules, spread
-from saliq.solver.solve import solve
+from saliq.solver.solve import solving
 from saliq.solver.statistics import Accumulator, Statistics, column_energies
 
 _SAMPLED_OUTPUTS = 64
@@ -83,10 +83,15 @@ class SensitivityMeter:
             if name not in self._inputs:
                 stacks = {layer: self._of_noise(layer) for layer in forward.layers_of(name)}
                 sensitivity |= stacks if forward.run.plan.mix else {name: sum(stacks.values())}
+        jobs = []
         for group, linears in self._members.items():
             accumulator, *_ = [self._inputs.pop(name) for name in linears]
-            sensitivity |= self._of_solving(group, accumulator.finish(world))
-        return sensitivity
+            jobs.append(self._of_solving(group, accumulator.finish(world)))
+        if forward.run.chunking.overlaps_io:
+            solved = replay.side_by_side(jobs, forward.device)
+        else:
+            solved = [*map(replay.finished, jobs)]
+        return sensitivity | {name: value for some in solved for name, value in some.items()}
 
     def _of_noise(self, layer: str) -> float:
         weight = self._forward.weights[layer]
@@ -96,18 +101,21 @@ class SensitivityMeter:
         miss = grid.residual(sample, grid.full_range(sample, self._scheme), self._scheme)
         return _LEFT_BY_SOLVING * float(miss.square().mean() * self._energies[layer]) / 2
 
-    def _of_solving(self, group: ScaleGroup, statistics: Statistics) -> dict[str, float]:
+    def _of_solving(
+        self, group: ScaleGroup, statistics: Statistics
+    ) -> replay.Job[dict[str, float]]:
         weights = {name: self._forward.weights[name] for name in self._members[group]}
         samples = [w[:, spread(w.shape[1], _SAMPLED_OUTPUTS)].float() for w in weights.values()]
         sample = torch.cat(samples, 1)
         unbounded = sample.new_zeros(len(sample)), sample.new_full((len(sample),), torch.inf)
         rules = ScaleRules(None, *unbounded, lambda scale: scale) if group.producer else None
-        solution = solve(sample, statistics, self._scheme, self._effort, rules)
+        solution = yield from solving(sample, statistics, self._scheme, self._effort, rules)
         miss = sample - solution.quantized.dequantize().T / solution.scale[:, None]
         errors = (statistics.moments @ miss).mul_(miss).sum(0) * statistics.tokens
         shares = (errors / sample.square().sum(0).clamp_(min=1e-30)).split(
             [part.shape[1] for part in samples]
         )
+        yield
         total = max(sum(float(self._energies[name].sum()) for name in weights), 1e-30)
         # An output's error goes with the size of its weights.
         return {
