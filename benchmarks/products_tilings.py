@@ -29,7 +29,7 @@ from saliq.core.errors import VariantError
 from saliq.evaluation.kernel_check import random_weight
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Mma
-from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.spec import Fusion, MatmulSpec
 
 CUDA = torch.device("cuda", 0)
 EXPERTS, CHOSEN, EXPERT_SHAPES = 128, 8, [(2048, 1536), (768, 2048)]
@@ -107,7 +107,7 @@ def expert_cases(scheme, options):
             if tokens > 64 and not is_sorted:
                 continue
             repeats = 0 if is_sorted else 1 if is_down else CHOSEN
-            fusion, calls = kernels.Fusion(None if is_down else 0, repeats), []
+            fusion, calls = Fusion(None if is_down else 0, repeats), []
             x = torch.randn(tokens * CHOSEN, inputs, device=CUDA).to(options.dtype)
             for weight in copies * (4 if tokens < 8 else 1):
                 routes = torch.rand(tokens, EXPERTS, device=CUDA).topk(CHOSEN).indices.flatten()

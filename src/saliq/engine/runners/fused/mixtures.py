@@ -15,6 +15,8 @@ from saliq.engine.runners.fused.fused_model import Call
 from saliq.engine.runners.fused.routing import is_watched, with_forward
 from saliq.hf.experts import DOWN, GATE, UP
 from saliq.kernels.fused_ops import ACTIVATIONS, FusedOps, MixtureOps
+from saliq.kernels.operation import fused_product
+from saliq.kernels.spec import Fusion
 from saliq.layers.experts import PackedExperts
 
 _CASTS = ("reshape", "view", "float", "to")
@@ -67,9 +69,9 @@ class FusedExperts:
 
     def _in_two_products(self, x: Tensor, routes: Tensor, repeats: int) -> Tensor | None:
         first, second, pairs = self.gate_and_up.joined, self.down.joined, len(x) * max(repeats, 1)
-        fused = partial(kernels.fused_product, rows=pairs, dtype=x.dtype, experts=len(self.down))
-        gated = fused(first, fusion=kernels.Fusion(self.activation, repeats))
-        down = fused(second, fusion=kernels.Fusion(None, min(repeats, 1), routes_are_settled=True))
+        fused = partial(fused_product, rows=pairs, dtype=x.dtype, experts=len(self.down))
+        gated = fused(first, fusion=Fusion(self.activation, repeats))
+        down = fused(second, fusion=Fusion(None, min(repeats, 1), routes_are_settled=True))
         if gated is None or down is None:
             return None
         # Here, since the second product reads them without waiting for a kernel just before it.

@@ -14,8 +14,8 @@ from saliq.engine.runners.fused.attention import attend
 from saliq.engine.runners.fused.checks import is_close
 from saliq.kernels.cpu import huge_pages
 from saliq.kernels.fused_ops import AttentionSpec, FusedOps, Norm, Rotation
-from saliq.kernels.operation import check_input
-from saliq.kernels.spec import is_exact
+from saliq.kernels.operation import check_input, fused_product
+from saliq.kernels.spec import Fusion, is_exact
 from saliq.layers.linear import PackedLinear
 from saliq.schemes.weight import QuantizedWeight
 
@@ -83,7 +83,7 @@ class MergedLinear:
             return None
         check_input(x, weight)
         rows = x.numel() // weight.in_features
-        multiply = kernels.fused_product(weight, rows, x.dtype, kernels.Fusion(activation))
+        multiply = fused_product(weight, rows, x.dtype, Fusion(activation))
         return multiply and multiply(x, weight, self._bias)
 
 
