@@ -9,7 +9,6 @@ HEADLINE_TRAFFIC = {
     "64 such clients": ("8b", "chat-64"),
     "256 such clients": ("8b", "chat-256"),
     "a prompt of 30,000 tokens": ("8b", "long-30k"),
-    "32 clients that share a long prefix": ("8b", "agents"),
     "a mixture (30B-A3B) to 16 clients": ("30b-a3b", "chat-16"),
 }
 

@@ -17,8 +17,7 @@ KERNELS = {
     "machete": "Machete, in vLLM {vllm}",
     "marlin": "Marlin, in vLLM {vllm}",
     "cublas": "cuBLAS float16",
-    "saliq-mma": "saliq, `cuda-mma` forced",
-    "saliq-mma-ampere": "saliq, `cuda-mma` with Ampere's instructions and an A100's tiles",
+    "saliq-ampere": "saliq with Ampere's instructions and an A100's tiles",
     "saliq-dequant": "saliq, `triton-dequant` forced",
 }
 SERVERS = ("saliq", "vllm")

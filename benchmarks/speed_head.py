@@ -11,6 +11,7 @@ import transformers
 
 from saliq.engine.runners.fused.modules import FloatLinear, int8_head
 from saliq.kernels.fused_ops import fused_ops_for
+from saliq.kernels.fused_ops.gpu import TritonOps
 
 
 @torch.no_grad()
@@ -19,6 +20,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument("--tokens", type=int, default=512, help="from each text")
+    parser.add_argument("--triton", action="store_true", help="a GPU's way; TRITON_INTERPRET=1")
     options = parser.parse_args()
     # In float32, so that no other rounding is counted.
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
@@ -26,6 +28,8 @@ def main():
     head = model.get_output_embeddings()
     narrow = head.weight.bfloat16()
     quicker = int8_head(FloatLinear(fused_ops_for(model.device, narrow.dtype), narrow, head.bias))
+    if options.triton:
+        quicker.head.ops = TritonOps(model.device)
     for path in options.texts:
         ids = tokenizer(
             path.read_text("utf-8")[: 8 * options.tokens], return_tensors="pt"
