@@ -99,6 +99,8 @@ def test_the_figures_are_those_of_the_result_files():
 def test_the_table_of_schemes_has_the_measured_ratios():
     ours = [row for row in table("error-schemes").rows if row[1] == "saliq"]
     measured = {row[0].split(",")[0]: round(row[2] / ours[0][2], 1) for row in ours[1:]}
+    padded = [row for row in table("error-block-schemes").rows if row[1] == "saliq"]
+    measured |= {row[0]: round(row[2] / ours[0][2], 1) for row in padded}
     rows = [line.split("|") for line in text_of(ROOT / "docs/schemes.md").splitlines()]
     stated = {
         name[0]: row[4].strip()

@@ -11,7 +11,9 @@ from saliq.core.cuda import compiler
 from saliq.core.errors import VariantError
 from saliq.kernels.cuda import products, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
-from saliq.kernels.spec import MatmulSpec
+from saliq.kernels.records import LAYOUTS
+from saliq.kernels.spec import Fusion, MatmulSpec
+from saliq.schemes.inputs import Fp8Inputs, Int8Inputs
 
 from .reference import BFLOAT, HALF
 
@@ -26,11 +28,12 @@ CHIPS = {
 }
 
 
-def spec_of(rows, outputs=4096, inputs=4096, width=128, dtype=HALF, experts=0):
-    layout = "records-uint4-float16"
-    return MatmulSpec(
-        torch.device("cuda"), HALF, layout, outputs, inputs, width, rows, dtype, experts
-    )
+def spec_of(
+    rows, outputs=4096, inputs=4096, width=128, dtype=HALF, experts=0, kind="uint4-float16"
+):
+    layout = f"records-{kind}"
+    described = LAYOUTS[layout].step_dtype, layout, outputs, inputs, width
+    return MatmulSpec(torch.device("cuda"), *described, rows, dtype, experts)
 
 
 @pytest.fixture
@@ -68,8 +71,9 @@ def test_every_choice_fits_the_chip(name):
     chip = CHIPS[name]
     sizes = [(3, 96), (576, 1536), (4096, 14336), (28672, 4096), (152064, 8192)]
     counts = [1, 2, 5, 9, 17, 33, 64, 100, 256, 700, 40000]
-    for rows, size, width, experts in itertools.product(counts, sizes, [16, 32, 128], [0, 128]):
-        spec = spec_of(rows, *size, width, experts=experts)
+    kinds = [(128, "uint4-float16"), (32, "uint2-float16"), (16, "fp8-float32")]
+    for rows, size, (width, kind), experts in itertools.product(counts, sizes, kinds, [0, 128]):
+        spec = spec_of(rows, *size, width, experts=experts, kind=kind)
         if (tiling := tuning.best(spec, chip)) is None:
             assert name == "T4" and spec.typical_rows > tuning.TURING_ROWS
             continue
@@ -83,17 +87,37 @@ def test_every_choice_fits_the_chip(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CHIPS)
 def test_registers_hold_everything(cache, name):
-    """For an 8B block's attention and MLP, as they decode for one client and for many."""
+    """For an 8B block's attention and MLP, from one client's token to a prompt."""
     chip = CHIPS[name]
     dtype = BFLOAT if chip.capability >= (8, 0) else HALF
-    shapes = itertools.product([1, 16, 32], [6144, 28672])
+    shapes = itertools.product([1, 16, 32, 64, 2048], [6144, 28672])
     specs = [spec_of(rows, outputs, dtype=dtype) for rows, outputs in shapes]
+    specs[1::2] = [spec._replace(fusion=Fusion(activation=0)) for spec in specs[1::2]]
     for tiling, spec in {tuning.best(spec, chip): spec for spec in specs}.items():
+        if tiling is None:
+            continue
         source = products.source_of(tiling.name, tiling.macros(spec))
         _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
         registers = int(re.search(r"Used (\d+) registers", log)[1])
         assert tiling.least_registers <= registers <= 65536 // tiling.launch(spec, chip).threads
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CHIPS)
+def test_each_kind_of_weight_compiles_without_waiting_on_itself(cache, name):
+    """The compiler only says so when it makes asynchronous products wait for each other."""
+    chip = CHIPS[name]
+    kinds = [(128, "uint3-float16", None), (16, "fp4-float8_e4m3fn", None)]
+    kinds += [(128, "int4-float32", Fp8Inputs()), (4096, "int8-float32", Int8Inputs())]
+    for width, kind, inputs in kinds:
+        spec = spec_of(128, width=width, kind=kind)._replace(inputs=inputs)
+        tiling = tuning.best(spec, chip, tuning.suits_bytes(spec, chip))
+        assert tiling.takes_bytes == (chip.is_hopper and inputs is not None)
+        for kernel in (tiling.name, "sums")[: 1 + (tiling.name == "tiled")]:
+            source = products.source_of(kernel, tiling.macros(spec))
+            code, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
+            assert code.startswith(b"\x7fELF") and "serialized" not in log
 
 
 def test_source_that_does_not_compile_is_the_fault_of_its_variant(cache):

@@ -75,9 +75,8 @@ INLINE void multiply_stage(const u8 *stage, int lane, float4 (&totals)[STRIPS][F
     }
 }
 
-#if __CUDA_ARCH__ >= 1000 && WARPS == 16
-// Left to itself, Blackwell's compiler spills registers to fit a second block, for which shared
-// memory has no room.
+#if (__CUDA_ARCH__ >= 1000 && WARPS == 16) || ROWS == 32
+// Left to itself, the compiler spills registers to fit more blocks than shared memory has room for.
 #define BOUNDS __launch_bounds__(32 * WARPS, 1)
 #else
 #define BOUNDS __launch_bounds__(32 * WARPS)

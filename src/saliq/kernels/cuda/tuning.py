@@ -44,7 +44,7 @@ _SPLITS = (1, 2, 3, 4, 6, 8)
 _TILED = (
     *(Tiled(rows, 4) for rows in (16, 32, 48, 64)),
     *(Tiled(rows, 2, 2) for rows in (16, 32, 48, 64)),
-    *(Tiled(rows, 4, 2) for rows in (16, 32)),
+    Tiled(16, 4, 2),
     *(Tiled(rows, 2) for rows in (64, 96, 128)),
 )
 # The partial sums of `Tiled` go through memory. Past so many blocks for each multiprocessor, they
@@ -61,6 +61,8 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     # Narrow blocks even out the load, but each reads all the inputs.
     load = spec.panels * _busy_row_tiles(spec, rows) / chip.processors
     strips = 2 if load <= (0.5 if rows > 2 else 4 if spec.experts else 1) else 4
+    if rows == 32 and spec.fusion and spec.fusion.activation is not None:
+        strips = 2  # Four would run out of registers.
     # A warp gets two chunks to four, or fewer if the chip would otherwise have too few warps.
     warps = 2
     while warps < 16 and 4 * warps <= spec.chunks:
