@@ -13,6 +13,12 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}[{{ message.role }}] {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
 )
+RECURRENT = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    **{"num_hidden_layers": 3, "head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_key_head_dim": 16},
+    **{"linear_num_value_heads": 4, "linear_value_head_dim": 24},
+}
 
 
 def tiny_tokenizer():
@@ -61,6 +67,14 @@ def tiny_model(family="llama", *, dtype=torch.float32, auto=None, **overrides):
             elif parameter.ndim == 1:
                 parameter.log_normal_(-0.3, 0.6)
     return model.to(dtype).eval()
+
+
+def remembering(model):
+    """Random recurrent layers forget within a few tokens, which would hide a wrong state."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.copy_(torch.linspace(-6, -1, len(parameter)))
+    return model
 
 
 def save_tiny(folder, family="llama", *, model=None, shard_size="1GB", **overrides):

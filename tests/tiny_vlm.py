@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from tiny import tiny_tokenizer
+from tiny import RECURRENT, tiny_tokenizer
 
 FAMILIES = ("llava", "qwen2_5_vl")
 _TEXT = {
@@ -88,9 +88,23 @@ def _qwen2_5_vl(width):
     return config, tokens, files
 
 
+def _qwen3_5(width):
+    like, tokens, files = _qwen2_5_vl(width)
+    rope = like.text_config.rope_parameters | {"partial_rotary_factor": 1.0}
+    tower = _TOWER | {"depth": 1, "num_heads": 2, "num_position_embeddings": 16}
+    config = transformers.Qwen3_5Config(
+        text_config=_TEXT | RECURRENT | {"rope_parameters": rope},
+        vision_config=tower | {"out_hidden_size": 64, "initializer_range": 0.2},
+        **{name: value for name, value in vars(like).items() if name.endswith("_token_id")},
+    )
+    files["preprocessor_config.json"]["processor_class"] = "Qwen3VLProcessor"
+    return config, tokens, files
+
+
 def save_tiny_vlm(folder, family="llava", width=1, dtype=torch.float32):
     """As older models are shipped: the tokenizer has no chat template, but the processor does."""
-    config, tokens, files = {"llava": _llava, "qwen2_5_vl": _qwen2_5_vl}[family](width)
+    makers = {"llava": _llava, "qwen2_5_vl": _qwen2_5_vl, "qwen3_5": _qwen3_5}
+    config, tokens, files = makers[family](width)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():

@@ -1,18 +1,22 @@
 """`--draft mtp`: a model's own layer guesses, and changes no reply."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from consumers.families import add_draft_layer, save_family
 from engine.runs import assert_as_generated, greedy, random_prompt, run
 from runs import edit_tensors, quantize, tensors_in
-from tiny import save_tiny, tiny_model, tiny_tokenizer
+from tiny import RECURRENT, remembering, save_tiny, tiny_model, tiny_tokenizer
+from tiny_vlm import save_tiny_vlm
 from typer.testing import CliRunner
 
 import saliq
 from saliq.cli import app
 from saliq.cli.drafts import DraftChoice
 from saliq.engine import draft_layer, drafting
+from saliq.engine.cache.manager import CacheSettings
 from saliq.engine.core import Engine
 from saliq.runtime.loading import SavedModel
 
@@ -106,7 +110,7 @@ def test_after_a_reused_or_long_prompt_it_reads_the_end(llama, device, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3", "qwen3_next"])
 @pytest.mark.parametrize("options", [{}, {"pack_drafts": True}])
 def test_a_result_guesses_as_its_dense_copy_does(tmp_path, monkeypatch, family, options):
     source = add_draft_layer(save_family(tmp_path / "source", family), family)
@@ -133,8 +137,42 @@ def test_the_command(llama, tmp_path):
     assert "hnorm.weight" in str(generate(damaged, "mtp").exception)
 
 
-@pytest.mark.slow
-def test_a_hybrid_is_refused(tmp_path):
-    source = add_draft_layer(save_family(tmp_path, "qwen3_next"), "qwen3_next")
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5"])
+def test_a_hybrid_guesses_as_plain_code_does(tmp_path, device, monkeypatch, family):
+    """Qwen3.5's layer has full attention, and norms that add 1 to their gains."""
+    if family == "qwen3_5":
+        save_tiny_vlm(tmp_path, family)
+    else:
+        save_tiny(tmp_path, model=remembering(tiny_model(family, **RECURRENT)))
+    stored, joining = tensors_in(tmp_path), torch.randn(64, 128) / 8
+    block = {key.split("layers.2.")[1]: t for key, t in stored.items() if "layers.2." in key}
+    gains = {name: torch.randn(64) / 2 for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    added = {f"layers.0.{key}": tensor.flip(0) for key, tensor in block.items()}
+    added |= {f"{name}.weight": gain for name, gain in gains.items()}
+    added |= {"fc.weight": joining, "norm.weight": torch.randn(64) / 2}
+    edit_tensors(tmp_path, lambda own: own.update({f"mtp.{key}": added[key] for key in added}))
+    model, engine, drafter = engine_for(tmp_path, device)
+    proposals, request = recording(monkeypatch, drafter), greedy(random_prompt(30), 9)
+    assert_as_generated(model, request, run(engine, {request: 0})[request])
+
+    text = copy.deepcopy(model.get_decoder()).cpu().requires_grad_(False)
+    layer = copy.deepcopy(text)
+    layer.layers, layer.config.layer_types = layer.layers[2:], ["full_attention"]
+    layer.load_state_dict(added, strict=False)
+    assert len(proposals) > 5
+    for tokens, drafts in proposals:
+        ids = torch.tensor([tokens])
+        inputs = text.embed_tokens(ids[:, 1:]), text(ids[:, :-1]).last_hidden_state
+        halves = (
+            torch.nn.functional.rms_norm(x, (64,), 1 + gain, text.config.rms_norm_eps)
+            for x, gain in zip(inputs, gains.values(), strict=True)
+        )
+        last = layer(inputs_embeds=torch.cat([*halves], -1) @ joining.T, use_cache=False)[0][0, -1]
+        assert drafts[0] == (stored["lm_head.weight"] @ last).argmax()
+
+
+def test_opaque_states_are_refused(tmp_path):
+    source = save_tiny(tmp_path, "lfm2", layer_types=["conv", "full_attention"])
+    model = SavedModel(source).load(torch.float32, torch.device("cpu"))
     with pytest.raises(saliq.SettingsError, match="recurrent states"):
-        engine_for(source, "cpu")
+        draft_layer.DraftLayer(model, tiny_model(), None, CacheSettings())

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from engine.runs import assert_as_generated, greedy, random_prompt, run
-from tiny import save_tiny, tiny_model, tiny_tokenizer
+from tiny import RECURRENT, remembering, save_tiny, tiny_model, tiny_tokenizer
 from typer.testing import CliRunner
 
 from saliq.cli import app
@@ -24,7 +24,7 @@ def confident(family, device, **options):
     model = tiny_model(family, max_position_embeddings=1024, **options).to(device)
     model.get_output_embeddings().weight.data *= 8
     model.generation_config.suppress_tokens = [0]
-    return model
+    return remembering(model)
 
 
 def drafter_like(model, noise):
@@ -35,7 +35,9 @@ def drafter_like(model, noise):
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
-@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("mistral", WINDOWS)])
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {}), ("mistral", WINDOWS), ("qwen3_5_text", RECURRENT)]
+)
 def test_a_draft_model_changes_no_reply(device, family, options, runs_ahead):
     model, replies = confident(family, device, **options), []
     for drafter in None, drafter_like(model, 0.3):
@@ -65,8 +67,9 @@ def test_lookup_guesses_a_repetition(device, passes, runs_ahead):
     assert len(passes) < 20
 
 
-def test_a_reply_ends_in_the_middle_of_its_drafts(device):
-    model = confident("llama", device)
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("qwen3_5_text", RECURRENT)])
+def test_a_reply_ends_in_the_middle_of_its_drafts(device, family, options):
+    model = confident(family, device, **options)
     engine = Engine(model, tiny_tokenizer(), drafter=drafter_like(model, 0))
     whole = greedy(random_prompt(9), 12)
     tokens = run(engine, {whole: 0})[whole][-1].reply.tokens

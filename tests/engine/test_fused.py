@@ -22,8 +22,9 @@ from engine.runs import (
     run,
 )
 from pictures import picture
+from runs import quantize
 from runtime.checkpoints import save_packed
-from tiny import tiny_model, tiny_tokenizer
+from tiny import RECURRENT, remembering, save_tiny, tiny_model, tiny_tokenizer
 from tiny_vlm import save_tiny_vlm
 
 import saliq
@@ -34,6 +35,7 @@ from saliq.engine.prompt import Prompter
 from saliq.engine.request import Request
 from saliq.engine.runners.fused import fast_path, obstacle_to_speed, path
 from saliq.engine.sampling import SamplingParams
+from saliq.hf.caches import states_of
 from saliq.kernels import exact, fused_ops
 from saliq.runtime.loading import SavedModel
 
@@ -42,11 +44,6 @@ ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 CONVOLVING = {"layer_types": ["conv", "full_attention"]}
-RECURRENT = {
-    "layer_types": ["linear_attention", "full_attention"],
-    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 16),
-    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
-}
 LATENT = {
     **{"kv_lora_rank": 32, "q_lora_rank": 32, "num_key_value_heads": 4, "first_k_dense_replace": 2},
     **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24},
@@ -57,6 +54,7 @@ SHARING = WINDOWS | {
     **{"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 16},
 }
 BLOCK, ATTENTION, MLP, NORM = "FusedBlock", "FusedAttention", "FusedMlp", "FusedNorm"
+DELTA = "FusedDeltaRule"
 EVERYTHING = {BLOCK, ATTENTION, MLP, NORM}
 
 
@@ -68,7 +66,7 @@ def packed(tmp_path, device):
 
 
 def sped_up(family, device, **options):
-    model = tiny_model(family, **options).to(device)
+    model = remembering(tiny_model(family, **options)).to(device)
     model.generation_config.suppress_tokens = [0]
     speed_up(model)
     return model
@@ -123,7 +121,9 @@ def assert_same_tokens(model, **options):
         ("gemma4_text", SHARING, {MLP, NORM}),  # Its last layers read earlier ones' keys.
         ("deepseek_v3", LATENT, {MLP, NORM}),
         ("lfm2", CONVOLVING, {NORM}),
-        ("qwen3_5_text", RECURRENT, {MLP, NORM}),
+        ("qwen3_5_text", RECURRENT, EVERYTHING | {DELTA}),
+        ("qwen3_next", RECURRENT | {"mlp_only_layers": [0, 1, 2]}, EVERYTHING | {DELTA}),
+        ("qwen3_5_moe_text", RECURRENT | EXPERTS, EVERYTHING | {DELTA}),
     ],
 )
 def test_families(device, passes, family, options, fused):
@@ -135,7 +135,7 @@ def test_families(device, passes, family, options, fused):
     assert passes[:5] == [3] * 5
     passes.clear()
     assert_same_tokens(model, **padded(model, 3, 11, 7))
-    assert passes == [21] * (options not in (CONVOLVING, RECURRENT)) + [3] * 5
+    assert passes == [21] * (options != CONVOLVING) + [3] * 5
 
 
 def assert_long_sequences_match_single_runs(engine, model):
@@ -152,7 +152,8 @@ def assert_long_sequences_match_single_runs(engine, model):
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize(
-    ("family", "options"), [("llama", {}), ("gemma2", WINDOWS), ("lfm2", CONVOLVING)]
+    ("family", "options"),
+    [("llama", {}), ("gemma2", WINDOWS), ("lfm2", CONVOLVING), ("qwen3_5_text", RECURRENT)],
 )
 def test_the_engine(device, family, options, runs_ahead):
     model = sped_up(family, device, **options, max_position_embeddings=1024)
@@ -162,7 +163,7 @@ def test_the_engine(device, family, options, runs_ahead):
     assert crowded.runner.fast_path.has_graphs == (device == "cuda")
     assert_a_crowd_matches_single_runs(crowded, model)
     assert min(assert_turns_match_single_runs(alone, model)) > 25
-    # A hybrid goes back to a copy from before the end of the prompt.
+    # One with opaque states goes back to a copy from before the end of the prompt.
     assert assert_long_sequences_match_single_runs(crowded, model) == (
         183 if family == "lfm2" else 243
     )
@@ -197,9 +198,10 @@ def test_packed_latent_attention_caches_only_its_latents(tmp_path, device):
         assert assert_turns_match_single_runs(Engine(model, tiny_tokenizer()), model) == (27, 46)
 
 
-def test_running_ahead_changes_no_draw(device, passes):
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), ("qwen3_5_text", RECURRENT)])
+def test_running_ahead_changes_no_draw(device, passes, family, options):
     """A low top-p rejects most draws, so passes ahead are often taken back."""
-    model, replies = sped_up("llama", device), []
+    model, replies = sped_up(family, device, **options), []
     for runs_ahead in False, True:
         settings = [{"top_p": 0.2}, {"top_k": 3, "frequency_penalty": 1}, {"top_p": 0.2}]
         requests = [
@@ -266,6 +268,32 @@ def test_a_wrong_kernel_is_not_used(device, monkeypatch):
     monkeypatch.setattr(kind, "attend", lambda *arguments: 1.05 * usual(*arguments))
     assert "other logits" in obstacle_to_speed(model)
     assert_as_without(model, **padded(model, 5))
+
+
+def test_a_wrong_delta_rule_leaves_those_layers_their_own_code(device, monkeypatch, caplog):
+    model = sped_up("qwen3_5_text", device, **RECURRENT)
+    kind = type(fused_ops.fused_ops_for(model.device, model.dtype))
+    usual = kind.recur
+    monkeypatch.setattr(kind, "recur", lambda *arguments: 1.01 * usual(*arguments))
+    assert fast_path(model).layout.has_opaque_states
+    assert_as_without(model, **padded(model, 5, 9))
+    assert caplog.text.count("keep their own, slower code") == 1
+
+
+@pytest.mark.parametrize("length", [2, 30])
+def test_recurrent_states_go_back_into_the_cache_that_is_returned(device, length):
+    model = sped_up("qwen3_5_text", device, **RECURRENT)
+    inputs = padded(model, length, length - 1) | {"max_new_tokens": length}
+    found, expected = (generated(model, **inputs, disable_compile=one) for one in (False, True))
+    states = (states_of(path.cache_in(one)[1].layers) for one in (found, expected))
+    torch.testing.assert_close(*states, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_packed_hybrid_has_its_states_in_pages(tmp_path, device, dtype):
+    source = remembering(tiny_model("qwen3_5_text", **RECURRENT | {"linear_value_head_dim": 32}))
+    quantize(save_tiny(tmp_path / "source", model=source), tmp_path / "out", effort="rtn")
+    assert fast_path(saliq.load(tmp_path / "out", dtype, device)).fused[DELTA] == 2
 
 
 def test_without_a_compiler_there_is_one_notice(tmp_path, monkeypatch, caplog):
@@ -443,6 +471,24 @@ def test_pictures(tmp_path, device, passes, family):
     assert passes[-4:] == [2] * 4
     for request, outputs in written.items():
         assert_as_generated(model, request, outputs)
+
+
+def test_recurrent_states_are_kept_after_pictures(tmp_path, device):
+    folder = save_tiny_vlm(tmp_path, "qwen3_5")
+    model, prompter = SavedModel(folder).load(torch.float32, torch.device(device)), Prompter(folder)
+    remembering(model).generation_config.update(suppress_tokens=[0])
+    engine, reused = Engine(model, prompter.tokenizer, 2), []
+    for question in (
+        "What is it, and what is it for?",
+        "How many are there?",
+        "How many are there?",
+    ):
+        prompt = prompter.encode([{"role": "user", "content": [picture(), question]}])
+        request = greedy(prompt.ids, 5, 999, media=prompt.extras)
+        assert_as_generated(model, request, run(engine, {request: 0})[request])
+        reused.append(request.reused)
+    assert reused == [0, prompt.ids.index(model.config.vision_end_token_id), len(prompt.ids) - 1]
+    assert_as_without(model, **prompt.inputs(model))
 
 
 def test_changes_to_the_model_are_followed(packed):

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from engine.runs import assert_as_generated, greedy, random_prompt, run
-from tiny import tiny_model, tiny_tokenizer
+from tiny import RECURRENT, remembering, tiny_model, tiny_tokenizer
 
 from saliq.core.errors import ModelError, ResourceError, SettingsError
 from saliq.engine.cache.manager import CacheSettings
@@ -13,7 +13,7 @@ from saliq.engine.core import Engine
 from saliq.engine.drafting import PromptLookup
 from saliq.engine.request import Request
 from saliq.engine.sampling import SamplingParams
-from saliq.kernels.fused_ops import PAGE
+from saliq.kernels.fused_ops import LAG, PAGE
 
 CONTEXT = 4096
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -25,13 +25,14 @@ FAMILIES = {
         "layer_types": [SLIDING, FULL, SLIDING],
     },
     "lfm2": {"layer_types": ["conv", FULL]},
+    "qwen3_5_text": RECURRENT,
 }
 
 
 def model_of(family, device, **options):
     model = tiny_model(family, **FAMILIES[family], max_position_embeddings=CONTEXT, **options)
     model.generation_config.suppress_tokens = [0]
-    return model.to(device)
+    return remembering(model).to(device)
 
 
 def engine_for(model, pages=None, max_batch=8, **options):
@@ -69,6 +70,41 @@ def test_a_system_prompt_is_read_once(device, passes, family, gap):
     assert_no_page_is_lost(engine)
 
 
+@pytest.mark.parametrize("gap", [0, 20], ids=["at once", "in turn"])
+def test_recurrent_states_are_kept_where_prompts_part(device, gap):
+    """That is known only once a second prompt has come, which therefore reads all of its own."""
+    model, system = model_of("qwen3_5_text", device), random_prompt(700)
+    engine = engine_for(model)
+    requests = [greedy([*system, 200 + at, *random_prompt(29)], 4, CONTEXT) for at in range(4)]
+    requests.append(greedy(requests[0].prompt, 4, CONTEXT))
+    written = run(engine, {request: gap * at for at, request in enumerate(requests)})
+    assert [request.reused for request in requests] == [0, 0, 700, 700, 729]
+    assert_all_as_generated(model, written)
+    assert_no_page_is_lost(engine)
+
+
+@pytest.mark.parametrize(("kept", "reused"), [(200 - LAG, 200 - LAG), (199 - LAG, 0), (205, 205)])
+def test_recurrent_states_serve_near_the_ends_of_a_prompt_and_its_reply(device, kept, reused):
+    model = model_of("qwen3_5_text", device)
+    engine, first = engine_for(model), greedy(random_prompt(200), 6, CONTEXT)
+    history = first.prompt + [output.token for output in run(engine, {first: 0})[first]]
+    second = greedy([*history[:kept], 250, *random_prompt(20)], 4, CONTEXT)
+    assert_all_as_generated(model, run(engine, {second: 0}))
+    assert second.reused == reused
+
+
+def test_the_longest_context_fits_beside_recurrent_states_and_their_snapshot(device):
+    model = model_of("qwen3_5_text", device)
+    engine = engine_for(model, pages=10)
+    prompt = random_prompt(engine.most_context - 3)
+    for _ in range(2):
+        request = greedy(prompt, 9, CONTEXT)
+        assert_all_as_generated(model, written := run(engine, {request: 0}))
+        assert len(written[request]) == 3
+    assert request.reused == len(prompt) - 1
+    assert_no_page_is_lost(engine)
+
+
 def test_a_short_prompt_joins_a_long_one_at_the_next_step(device):
     engine = engine_for(model_of("llama", device))
     engine.runs_ahead = False
@@ -92,7 +128,7 @@ def test_a_window_holds_only_its_window(device):
 
 @pytest.mark.parametrize(
     ("family", "pages", "runs_ahead"),
-    [("llama", 5, True), ("gemma3_text", 14, False), ("lfm2", 5, True)],
+    [("llama", 5, True), ("gemma3_text", 14, False), ("lfm2", 5, True), ("qwen3_5_text", 14, True)],
 )
 def test_replies_that_outgrow_the_cache_give_way_and_come_back(device, family, pages, runs_ahead):
     model = model_of(family, device)
@@ -127,8 +163,9 @@ def test_a_prompt_that_overflows_leaves_nothing_for_others(device):
     assert_no_page_is_lost(engine)
 
 
-def test_an_fp8_cache_takes_a_byte_a_number(device):
-    model, prompt = model_of("llama", device), random_prompt(300)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_an_fp8_cache_takes_a_byte_a_number(device, family):
+    model, prompt = model_of(family, device), random_prompt(300)
     engines = [Engine(model, None, 1, CacheSettings(is_fp8=one)) for one in (False, True)]
     sizes = [engine.runner.fused.kv_cache.pool.page_bytes for engine in engines]
     assert sizes[0] == 4 * sizes[1]
@@ -146,7 +183,13 @@ def test_an_fp8_cache_takes_a_byte_a_number(device):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "pages", "runs_ahead"),
-    [("llama", 8, True), ("mistral", 6, False), ("gemma3_text", 17, True)],
+    [
+        ("llama", 8, True),
+        ("mistral", 6, False),
+        ("gemma3_text", 17, True),
+        ("qwen3_5_text", 32, True),
+        ("qwen3_5_text", 40, False),
+    ],
 )
 def test_a_crowd_in_a_cache_too_small_for_it(device, family, pages, runs_ahead):
     """Prompts branch off each other, some are sampled, and a fifth of the clients leave."""

@@ -1,13 +1,11 @@
 """The fused ops against float64: in C, and in Triton on a GPU or through its interpreter."""
 
 import functools
-import platform
 from dataclasses import replace
 
 import pytest
 import torch
 
-from saliq.core import native
 from saliq.kernels.fused_ops import (
     ACTIVATIONS,
     PAGE,
@@ -15,58 +13,15 @@ from saliq.kernels.fused_ops import (
     AttentionSpec,
     Norm,
     Rows,
-    cpu,
-    fused_ops_for,
 )
 
-from .reference import BFLOAT, FLOAT, GPU, HALF
+from .fused_setup import assert_near
+from .reference import FLOAT
 
-TOLERANCES = {FLOAT: 3e-6, HALF: 1.5e-3, BFLOAT: 1.2e-2}
 PAGES = 4
 
 # Triton's interpreter warns of the infinities that a GPU takes in silence.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-
-@functools.cache
-def without_wide_vectors():
-    if platform.machine() != "x86_64":
-        pytest.skip("the usual build is that already")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CC", "cc -mno-avx2")
-        return native._load(cpu.SOURCE)
-
-
-@pytest.fixture(
-    params=[
-        *(("C", dtype) for dtype in TOLERANCES),
-        *(("plain C", dtype) for dtype in TOLERANCES),
-        ("triton", FLOAT),
-        ("triton", HALF),
-        pytest.param(("triton", BFLOAT), marks=pytest.mark.gpu),  # The interpreter has no bfloat16.
-    ],
-    ids=str,
-)
-def setup(request):
-    """The ops, and a maker of random tensors for them."""
-    name, dtype = request.param
-    device = torch.device("cuda" if GPU and name == "triton" else "cpu")
-    if name == "C":
-        ops = fused_ops_for(device, dtype)
-    elif name == "plain C":
-        ops = cpu.NativeOps(without_wide_vectors(), dtype)
-    else:
-        pytest.importorskip("triton")
-        from saliq.kernels.fused_ops.gpu import TritonOps
-
-        ops = TritonOps(device)
-    return ops, lambda *shape: torch.randn(shape).to(device, dtype)
-
-
-def assert_near(found, expected):
-    errors = (found.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert found.shape == expected.shape
-    assert errors.max() < TOLERANCES[found.dtype]
 
 
 def normalized(x, norm):

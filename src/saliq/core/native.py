@@ -59,7 +59,8 @@ def _compile_and_load(compiler: list[str], source: Path, library: Path) -> ctype
 def _load(source: Path, defines: tuple[str, ...] = ()) -> ctypes.CDLL:
     words = shlex.split(os.environ.get("CC") or "cc", posix=os.name != "nt")  # Paths have `\`.
     compiler = [word.strip('"') for word in words] + [f"-D{each}" for each in defines]
-    key = hashlib.sha256(source.read_bytes() + repr((compiler, _FLAGS, _processor())).encode())
+    text = b"".join(file.read_bytes() for file in (source, *sorted(source.parent.glob("*.h"))))
+    key = hashlib.sha256(text + repr((compiler, _FLAGS, _processor())).encode())
     name = f"{source.stem}-{key.hexdigest()[:16]}.so"
     try:
         return ctypes.CDLL(str(cache_folder() / name))

@@ -52,7 +52,7 @@ class DraftLayer:
         self._inputs = noise.to(device, model.dtype)
         model.set_input_embeddings(nn.Embedding.from_pretrained(self._inputs).eval())
         for own in (target, model):
-            if (path := fast_path(own)) is None or path.layout.is_hybrid:
+            if (path := fast_path(own)) is None or path.layout.has_opaque_states:
                 reason = obstacle_to_speed(own) or "its recurrent states cannot be taken back"
                 raise SettingsError(f"This model cannot guess with its own layer: {reason}.")
         assert path is not None

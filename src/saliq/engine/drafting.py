@@ -104,7 +104,7 @@ class DraftModel:
 
     def __init__(self, model: Any, vocabulary: int, settings: CacheSettings) -> None:
         path = fast_path(model)
-        if path is None or path.layout.is_hybrid:
+        if path is None or path.layout.has_opaque_states:
             reason = obstacle_to_speed(model) or "its recurrent states cannot be taken back"
             raise SettingsError(f"The --draft model cannot guess quickly: {reason}.")
         config = model.config.get_text_config()
@@ -128,9 +128,11 @@ class DraftModel:
 
     def close(self, seq: Sequence) -> None:
         if (shadow := self._shadows.pop(seq, None)) is not None:
-            known = common_length(shadow.tokens, seq.tokens)
-            self._kv_cache.commit(shadow.table, seq.tokens, known, is_end=True)
-            self._kv_cache.release(shadow.table, is_spoiled=seq.ending == "failure")
+            if seq.ending == "failure":
+                self._kv_cache.release(shadow.table, is_spoiled=True)
+            else:
+                known = common_length(shadow.tokens, seq.tokens)
+                self._kv_cache.close(shadow.table, seq.tokens, known)
 
     def _catch_up(self, seq: Sequence, room: int) -> bool:
         """Drop wrong guesses, and read all but a last chunk. False if it cannot guess for `seq`."""
@@ -156,4 +158,5 @@ class DraftModel:
     def _span(self, seq: Sequence, tokens: list[int]) -> Span:
         shadow = self._shadows[seq]
         column, shadow.tokens = len(shadow.tokens), tokens
-        return Span(shadow.table, column, tokens[column:])
+        unsettled = max(0, len(tokens) - seq.length + 1)  # The last known token may be read again.
+        return Span(shadow.table, column, tokens[column:], unsettled=unsettled)

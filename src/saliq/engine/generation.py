@@ -155,6 +155,8 @@ class _Call:
         # If only this call knows when to stop, an engine that runs ahead draws once too often.
         is_noticed = has_own_processors or self.settings.do_sample
         engine.runs_ahead &= not (is_noticed and (self.shows_cache or self.has_own_criteria))
+        # States that a pass ahead has left unsettled could not be handed back.
+        engine.runs_ahead &= not (self.shows_cache and self.path.layout.recurrent)
         seqs = [engine.add(request) for request in requests]
         columns = self._decode(engine, requests, sampler, streamer)
         sequences = torch.cat([self.ids, self.ids.new_tensor(columns).T], dim=1)
@@ -213,7 +215,8 @@ class _Call:
 
     def _requests(self, lengths: list[int], sampler: BatchSampler) -> list[Request]:
         prefilled: list[Any] = [None] * len(lengths)
-        if self.media or self.shows_cache or self.has_positions or self.path.layout.is_hybrid:
+        is_opaque = self.path.layout.has_opaque_states
+        if self.media or self.shows_cache or self.has_positions or is_opaque:
             prefilled, prompts = self._prefill(lengths), [[0] * length for length in lengths]
         else:
             rows = zip(self.ids.tolist(), lengths, strict=True)

@@ -33,7 +33,7 @@ class ModelRunner:
     """A sequence is `open`ed, has its chunks `reserve`d and `run`, and is `close`d.
 
     The `fused` runner takes all that it can. The `eager` one has the rest: other models, sequences
-    past a switch of RoPE, and the prompts of hybrids and with pictures, which it then hands over.
+    past a switch of RoPE, and prompts with opaque states or pictures, which it then hands over.
     """
 
     def __init__(
@@ -54,12 +54,12 @@ class ModelRunner:
             self.reuses = settings.reuses and (self._shares_pages or self.eager.resumes)
         self.max_batch = max_batch if path else self.eager.max_batch
         self.is_batching = max_batch > 1 and (path is not None or self.eager.is_batching)
-        # A hybrid's cache, which is brought up to date at the end, for the next turn.
+        # A cache with opaque states, which is brought up to date at the end, for the next turn.
         self._kept: dict[Sequence, tuple[Any, int]] = {}
 
     @property
     def _shares_pages(self) -> bool:
-        return self.fast_path is not None and not self.fast_path.layout.is_hybrid
+        return self.fast_path is not None and not self.fast_path.layout.has_opaque_states
 
     def open(self, seq: Sequence, spare_pages: int) -> bool:
         """Find what is cached of it, and room for the rest. False if there is none now."""
@@ -89,8 +89,11 @@ class ModelRunner:
         """Where a chunk of about `most` more tokens should end."""
         if seq.eager is not None:
             with _running():
+                if self._hands_over_early(seq):
+                    return seq.end_of_pictures
                 return self.eager.chunk_end(seq, most)
-        return min(seq.length, seq.num_computed + most)
+        parting = seq.table.parting if seq.table else 0
+        return min(parting if seq.num_computed < parting else seq.length, seq.num_computed + most)
 
     def most_drafts(self, seq: Sequence) -> int:
         if seq.eager is not None or not self._shares_pages:
@@ -122,11 +125,16 @@ class ModelRunner:
             )
         if own:
             with _running():
+                early = [chunk.seq for chunk in own if self._hands_over_early(chunk.seq)]
                 for seq, row in self.eager.run(own, events).items():
                     logits[seq] = [row]
-                    if seq.table is not None:
+                    if seq.table is not None and seq.eager is not None:
                         with failing([seq], events):
-                            self._hand_over(seq, row)
+                            self._hand_over(seq, seq.eager.inputs_after(int(row.argmax())))
+                for seq in early:
+                    if seq.ending is None and seq.eager is not None:
+                        with failing([seq], events):
+                            self._hand_over(seq, seq.eager.next_inputs(seq.num_computed + 1))
         return logits
 
     def close(self, seq: Sequence) -> None:
@@ -160,10 +168,16 @@ class ModelRunner:
             else seq.length < self._rope_switch
         )
 
-    def _hand_over(self, seq: Sequence, logits: Tensor) -> None:
+    def _hands_over_early(self, seq: Sequence) -> bool:
+        """Right after its pictures, so that there are recurrent states for any text after them."""
+        has_pages = seq.table is not None and bool(seq.table.state_pages)
+        is_before = seq.num_computed < seq.end_of_pictures < len(seq.tokens)
+        return has_pages and is_before and self.eager.resumes
+
+    def _hand_over(self, seq: Sequence, following: dict[str, Any]) -> None:
         assert self.fused is not None and seq.eager is not None
         cache = seq.eager.cache
-        if not self.fused.take_over(seq, seq.eager.inputs_after(int(logits.argmax()))):
+        if not self.fused.take_over(seq, following):
             return
         if self.eager.follows_one_conversation and not self._shares_pages:
             self._kept[seq] = cache, seq.num_computed

@@ -131,7 +131,7 @@ def _engine(
 ) -> Engine:
     path = fast_path(model)
     # Only pages are counted as memory, and a wider batch makes a CPU no faster.
-    is_wide = path is not None and not path.layout.is_hybrid and model.device.type == "cuda"
+    is_wide = path is not None and not path.layout.has_opaque_states and model.device.type == "cuda"
     max_batch = settings.max_batch or (_WIDE_BATCH if is_wide else _NARROW_BATCH)
     size = affordable_bytes(model.device) if settings.cache_bytes is None else settings.cache_bytes
     engine = Engine(model, tokenizer, max_batch, CacheSettings(size, settings.is_fp8), drafter)

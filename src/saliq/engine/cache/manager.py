@@ -1,6 +1,7 @@
 """Who holds which pages. vLLM calls this its block manager.
 
-A page is free, or held by sequences, or idle: kept in the prefix tree until its memory is needed.
+A page is free, or held by sequences, or idle: kept in the prefix tree, or in a snapshot of
+recurrent states, until its memory is needed.
 """
 
 import bisect
@@ -17,12 +18,15 @@ from saliq.core.host_memory import free_host_memory
 from saliq.engine.cache.layout import KVLayout
 from saliq.engine.cache.pool import PagePool
 from saliq.engine.cache.prefix_tree import Node
-from saliq.kernels.fused_ops import PAGE
+from saliq.engine.cache.state_snapshots import StateSnapshot, StateSnapshots
+from saliq.kernels.fused_ops import LAG, PAGE
 
 # Where memory is shared with other work, the cache grows no further for the sake of idle pages.
 MODEST_BYTES = 2 << 30
 # Of a GPU, for a pass's activations and logits, CUDA graphs and vision towers.
 _WORKING_BYTES = 6 << 30
+# A snapshot in the middle of a prompt costs a pass, and must spare later prompts so many tokens.
+_WORTH_A_SNAPSHOT = 32
 _NO_CONTEXT_IS_LONGER = 1 << 30
 
 
@@ -61,7 +65,10 @@ class PageTable:
 
     Those before a group's `first_pages` are 0, since its window has left them. `key` tells its
     pictures from others, or is `None` if it shares nothing. `num_shared` of its tokens are in the
-    tree, below and at `node`. A hybrid's recurrent `states` go with it.
+    tree, below and at `node`. Opaque recurrent `states` go with it.
+
+    Other recurrent states are in its `state_pages`, and have taken in `num_settled` tokens. At
+    `parting`, its prompt leaves earlier ones, probably where a system prompt ends.
     """
 
     key: bytes | None
@@ -71,6 +78,9 @@ class PageTable:
     node: Node | None = None
     num_shared: int = 0
     states: list[Tensor] = field(default_factory=list)
+    state_pages: list[int] = field(default_factory=list)
+    num_settled: int = 0
+    parting: int = 0
 
     def page(self, index: int, group: int) -> int:
         return self.pages[index * len(self.first_pages) + group]
@@ -82,9 +92,10 @@ class KVCache:
     def __init__(self, layout: KVLayout, settings: CacheSettings, most_new: int = PAGE) -> None:
         self.layout, self.is_fp8, self.most_new = layout, settings.is_fp8, most_new
         self.pool = PagePool(layout, settings.is_fp8, settings.most_bytes)
-        self._reuses = settings.reuses and not layout.is_hybrid
+        self._reuses = settings.reuses and not layout.has_opaque_states
         self._is_modest = settings.most_bytes is None or layout.device.type == "cpu"
-        self._tree = Node((), None)
+        self._state_pages = layout.state_pages(settings.is_fp8)
+        self._tree, self._snapshots = Node((), None), StateSnapshots()
         self._origins: WeakKeyDictionary[Node, Origin] = WeakKeyDictionary()
         self._nodes: dict[int, Node] = {}
         self._holders: Counter[int] = Counter()
@@ -104,8 +115,8 @@ class KVCache:
 
     @property
     def most_tokens(self) -> int:
-        """Of a sequence that has the cache to itself. It may begin by copying a page."""
-        pages = self.pool.limit - len(self.layout.windows)
+        """Of a sequence that has the cache to itself. It may begin by copying pages."""
+        pages = self.pool.limit - len(self.layout.windows) - (1 + self._reuses) * self._state_pages
         return bisect.bisect_right(range(1, _NO_CONTEXT_IS_LONGER), pages, key=self._pages_for)
 
     def missing(self, table: PageTable, length: int) -> int:
@@ -119,20 +130,20 @@ class KVCache:
         """
         groups = len(self.layout.windows)
         table = PageTable(key if self._reuses else None, [0] * groups)
-        self._find_prefix(table, tokens[:-1])
+        snapshot = self._find_prefix(table, tokens[:-1])
+        sources = [*map(self._hold, snapshot.pages)] if snapshot else []
         # Its owner may still be writing to the last page, so that is copied.
         copies = groups if table.num_shared % PAGE else 0
-        if self.available < self.missing(table, len(tokens)) + copies + spare:
+        needed = self.missing(table, len(tokens)) + copies + self._state_pages + spare
+        fits = (
+            self.available >= needed
+            and self._copy_last_pages(table, copies)
+            and self._take_state_pages(table.state_pages, sources)
+        )
+        self._let_go_of_all(sources)
+        if not fits:
             self.release(table)
-            return None
-        for at in range(len(table.pages) - copies, len(table.pages)):
-            if (page := self._take_page()) is None:
-                self.release(table)
-                return None
-            self.pool.copy(table.pages[at], page)
-            self._let_go(table.pages[at])
-            table.pages[at] = page
-        return table
+        return table if fits else None
 
     def extend(self, table: PageTable, length: int) -> bool:
         """Give it pages for `length` tokens. False if there are too few."""
@@ -145,11 +156,26 @@ class KVCache:
         return True
 
     def commit(self, table: PageTable, tokens: Sequence[int], count: int, is_end: bool) -> None:
-        """Its first `count` tokens are final. Only at an end is a part of a page shared."""
-        shareable = count if is_end else count // PAGE * PAGE
-        while table.key is not None and table.num_shared < shareable:
-            self._share_next_page(table, tokens, shareable)
+        """Its first `count` tokens are final.
+
+        Only at an end is a part of a page shared, and a copy of the recurrent states.
+        """
+        self._share(table, tokens, count if is_end else count // PAGE * PAGE)
         self.slide(table, count)
+        has_room = is_end and self.available >= self._state_pages
+        if has_room and (snapshot := self._new_snapshot(table, tokens, count)):
+            if self._take_state_pages(snapshot.pages, table.state_pages):
+                self._snapshots.add(snapshot)
+            self._let_go_of_all([*snapshot.pages])
+
+    def close(self, table: PageTable, tokens: Sequence[int], count: int) -> None:
+        """`release` it, and leave its first `count` tokens to later prompts."""
+        self._share(table, tokens, count)
+        self.slide(table, count)
+        if snapshot := self._new_snapshot(table, tokens, count):
+            snapshot.pages += table.state_pages
+            self._snapshots.add(snapshot)
+        self.release(table)
 
     def slide(self, table: PageTable, count: int) -> None:
         """Let go of the pages that no token sees, from the last of its first `count` on."""
@@ -164,6 +190,7 @@ class KVCache:
 
     def release(self, table: PageTable, is_spoiled: bool = False) -> None:
         """Later pages are evicted first, since they are of no use without the earlier ones."""
+        self._let_go_of_all(table.state_pages)
         while table.pages:
             if page := table.pages.pop():
                 if is_spoiled:
@@ -177,25 +204,72 @@ class KVCache:
             for window in self.layout.windows
         )
 
-    def _find_prefix(self, table: PageTable, tokens: Sequence[int]) -> None:
+    def _copy_last_pages(self, table: PageTable, count: int) -> bool:
+        for at in range(len(table.pages) - count, len(table.pages)):
+            if (page := self._take_page()) is None:
+                return False
+            self.pool.copy(table.pages[at], page)
+            self._let_go(table.pages[at])
+            table.pages[at] = page
+        return True
+
+    def _take_state_pages(self, pages: list[int], sources: list[int]) -> bool:
+        """Into `pages`, as copies if there are `sources`. False if there are too few."""
+        while len(pages) < self._state_pages:
+            if (page := self._take_page()) is None:
+                return False
+            pages.append(page)
+        for source, page in zip(sources, pages, strict=False):
+            self.pool.copy(source, page)
+        return True
+
+    def _new_snapshot(
+        self, table: PageTable, tokens: Sequence[int], count: int
+    ) -> StateSnapshot | None:
+        """With no pages yet. `None` if it would be of no use."""
+        if not table.state_pages or table.key is None or count < max(table.num_settled, 1):
+            return None
+        given = table.key, tokens[:count], table.num_settled
+        return None if self._snapshots.has_as_good(*given) else StateSnapshot(*given, [])
+
+    def _find_prefix(self, table: PageTable, tokens: Sequence[int]) -> StateSnapshot | None:
         root = None if table.key is None else self._tree.children.get(tuple(table.key))
         if root is None:
-            return
+            return None
         origin, path = self._origins[root], list(root.path(tokens))
         # For each group, the last node so far that has lost its page.
-        gaps, count = [-1] * len(self.layout.windows), 0
+        gaps = [-1] * len(self.layout.windows)
         for index, (node, length) in enumerate(path):
             gaps = [gap if group in node.pages else index for group, gap in enumerate(gaps)]
             firsts = [_first_page(window, length - 1) for window in self.layout.windows]
             if length >= origin.shortest and all(map(int.__lt__, gaps, firsts)):
-                count, table.num_shared, table.first_pages = index + 1, length, firsts
-        if not count:
-            return
+                table.num_shared, table.first_pages = length, firsts
+        snapshot = self._back_to_snapshot(table, tokens, origin) if self._state_pages else None
+        if not (count := -(-table.num_shared // PAGE)):
+            return None
         whole = table.num_shared // PAGE
         table.origin, table.node = origin, path[whole - 1][0] if whole else None
         for index, (node, _) in enumerate(path[:count]):
             for group, first in enumerate(table.first_pages):
                 table.pages.append(self._hold(node.pages[group]) if index >= first else 0)
+        return snapshot
+
+    def _back_to_snapshot(
+        self, table: PageTable, tokens: Sequence[int], origin: Origin
+    ) -> StateSnapshot | None:
+        """Keys and values are of use only as far as there are states to go with them."""
+        assert table.key is not None
+        snapshot, length = self._snapshots.find(table.key, tokens[: table.num_shared])
+        if length < origin.shortest:
+            snapshot, length = None, 0
+        if length + _WORTH_A_SNAPSHOT <= table.num_shared <= len(tokens) - LAG:
+            table.parting = table.num_shared
+        table.num_shared, table.num_settled = length, snapshot.num_settled if snapshot else 0
+        return snapshot
+
+    def _share(self, table: PageTable, tokens: Sequence[int], count: int) -> None:
+        while table.key is not None and table.num_shared < count:
+            self._share_next_page(table, tokens, count)
 
     def _share_next_page(self, table: PageTable, tokens: Sequence[int], most: int) -> None:
         index = table.num_shared // PAGE
@@ -221,6 +295,10 @@ class KVCache:
         if (node := self._nodes.pop(page, None)) is not None:
             node.pages = {group: one for group, one in node.pages.items() if one != page}
             node.prune()
+        for other in self._snapshots.drop(page):
+            if other in self._idle:
+                del self._idle[other]
+                self.pool.free.append(other)
 
     def _take_page(self) -> int | None:
         pool = self.pool
@@ -240,11 +318,15 @@ class KVCache:
         self._holders[page] += 1
         return page
 
+    def _let_go_of_all(self, pages: list[int]) -> None:
+        while pages:
+            self._let_go(pages.pop())
+
     def _let_go(self, page: int) -> None:
         self._holders[page] -= 1
         if not self._holders[page]:
             del self._holders[page]
-            if page in self._nodes:
+            if page in self._nodes or page in self._snapshots:
                 self._idle[page] = None
             else:
                 self.pool.free.append(page)

@@ -4,13 +4,14 @@ Kernels find a page by its address, so the pool grows by slabs, under the same C
 """
 
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from saliq.engine.cache.layout import KVLayout
 from saliq.kernels.cpu import huge_pages
-from saliq.kernels.fused_ops import PAGE, AttentionSpec
+from saliq.kernels.fused_ops import PAGE, AttentionSpec, DeltaSpec
 
 _LARGEST_SLAB = 1 << 30
 _SMALLEST_SLAB = 1 << 25
@@ -24,7 +25,7 @@ class PagePool:
         self.page_bytes = PAGE * layout.token_elements * self.dtype.itemsize
         self.limit = math.inf if most_bytes is None else most_bytes // self.page_bytes
         self.free: list[int] = []
-        self._device = layout.device
+        self._device, self._is_fp8 = layout.device, is_fp8
         self._pages: dict[int, Tensor] = {}
 
     @property
@@ -49,6 +50,22 @@ class PagePool:
 
     def copy(self, source: int, target: int) -> None:
         self._pages[target].copy_(self._pages[source])
+
+    def cells(
+        self, pages: Sequence[int], spec: DeltaSpec
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """A layer's, by each of a sequence's `pages`: some heads, their states and their slots."""
+        count, head = spec.cells_per_page(self._is_fp8), 0
+        while head < spec.value_heads:
+            index, first = divmod(spec.first_cell + head, count)
+            page = self._pages[pages[index]].view(torch.uint8)[: count * spec.cell_bytes]
+            cells = page.view(count, -1)[first : first + spec.value_heads - head]
+            states = (
+                cells[:, : spec.state_bytes].view(torch.float32).unflatten(1, (spec.key_dim, -1))
+            )
+            slots = cells[:, spec.state_bytes :].view(spec.dtype)[:, : spec.slots * spec.slot_width]
+            yield slice(head, head + len(cells)), states, slots.unflatten(1, (spec.slots, -1))
+            head += len(cells)
 
     def layer(self, page: int, heads: AttentionSpec) -> tuple[Tensor, Tensor]:
         """What transformers calls its keys and its values, each `[num_kv_heads, PAGE, width]`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from saliq.engine.cache.layout import KVLayout
 from saliq.engine.cache.manager import KVCache, PageTable
 from saliq.hf.caches import count_linear_tokens, is_plain, states_of
-from saliq.kernels.fused_ops import PAGE, AttentionSpec
+from saliq.kernels.fused_ops import PAGE, AttentionSpec, DeltaSpec
 
 
 class Prefilled(NamedTuple):
@@ -38,7 +38,7 @@ def can_copy(layout: KVLayout, cache: Any, length: int) -> bool:
 
 
 def copy_in(kv_cache: KVCache, table: PageTable, source: Prefilled, length: int) -> None:
-    """The row's last `length` tokens. Recurrent states stay where they are, and are used there."""
+    """The row's last `length` tokens. Opaque states stay where they are, and are used there."""
     for index, heads in kv_cache.layout.layers.items():
         layer, count = source.cache.layers[index], _seen(heads, length)
         both = [one[source.row, :, one.shape[2] - count :] for one in (layer.keys, layer.values)]
@@ -47,7 +47,15 @@ def copy_in(kv_cache: KVCache, table: PageTable, source: Prefilled, length: int)
             both = [one.clamp(-largest, largest) for one in both]
         for paged, plain in _by_page(kv_cache, table, heads, length, both):
             paged.copy_(plain)
-    table.states = [state[source.row, None] for state in states_of(source.cache.layers)]
+    if kv_cache.layout.has_opaque_states:
+        table.states = [state[source.row, None] for state in states_of(source.cache.layers)]
+    for index, spec in kv_cache.layout.recurrent.items():
+        recent, state = (one[source.row] for one in states_of([source.cache.layers[index]]))
+        in_slots, channels, taps = _recent_inputs(spec, length, state.device)
+        for some, states, slots in kv_cache.pool.cells(table.state_pages, spec):
+            states.copy_(state[some])
+            slots[in_slots] = recent[channels[some], taps].to(slots.dtype)
+        table.num_settled = length
 
 
 def copy_out(
@@ -66,7 +74,33 @@ def copy_out(
             for paged, plain in _by_page(kv_cache, table, heads, length, seen):
                 plain.copy_(paged)
         cache.layers[index].update(*both)
+    for row, (table, length) in enumerate(rows):
+        for index, spec in layout.recurrent.items():
+            assert table.num_settled == length
+            in_slots, channels, taps = _recent_inputs(spec, length, layout.device)
+            with torch.inference_mode():  # The cache's states may have been made in it.
+                recent, state = (one[row] for one in states_of([cache.layers[index]]))
+                for some, states, slots in kv_cache.pool.cells(table.state_pages, spec):
+                    state[some] = states
+                    recent[channels[some], taps] = slots[in_slots].to(recent.dtype)
     count_linear_tokens(cache, count)
+
+
+def _recent_inputs(
+    spec: DeltaSpec, length: int, device: torch.device
+) -> tuple[tuple[slice, Tensor, slice], Tensor, Tensor]:
+    """The convolution's last inputs: where slots have them, and a cache's channels and taps.
+
+    Either gives `[heads, tokens, channels]`.
+    """
+    keys = spec.key_heads * spec.key_dim
+    queries = torch.arange(keys, device=device).view(spec.key_heads, -1)
+    queries = queries.repeat_interleave(spec.value_heads // spec.key_heads, 0)
+    values = torch.arange(spec.value_heads * spec.value_dim, device=device).view(len(queries), -1)
+    channels = torch.cat([queries, keys + queries, 2 * keys + values], 1)[:, None]
+    ages = torch.arange(1, min(spec.taps, length) + 1, device=device)
+    in_slots = slice(None), (length - ages) % spec.slots, slice(channels.shape[-1])
+    return in_slots, channels, spec.taps - ages[:, None]
 
 
 def _seen(heads: AttentionSpec, count: int) -> int:

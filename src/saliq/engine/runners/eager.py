@@ -55,11 +55,11 @@ class EagerRunner:
 
     @property
     def resumes(self) -> bool:
-        is_shown = self._path is not None and not self._path.layout.is_hybrid
+        is_shown = self._path is not None and not self._path.layout.has_states
         return is_shown or self._capabilities.resumes
 
     def open(self, seq: Sequence) -> None:
-        # Pages keep the prompts of those that have any, but not a hybrid's states.
+        # Pages keep the prompts of those that have any, but not opaque states.
         is_paged = seq.table is not None and seq.table.key is not None
         snapshots = (
             None if is_paged or self._snapshots is None or not self.resumes else self._snapshots

@@ -4,9 +4,12 @@ import torch
 
 from saliq.kernels.fused_ops.settings import (
     ACTIVATIONS,
+    LAG,
     PAGE,
     TILE,
     AttentionSpec,
+    DeltaSpec,
+    DeltaWeights,
     FusedOps,
     MixtureOps,
     Norm,
@@ -16,9 +19,12 @@ from saliq.kernels.fused_ops.settings import (
 
 __all__ = [
     "ACTIVATIONS",
+    "LAG",
     "PAGE",
     "TILE",
     "AttentionSpec",
+    "DeltaSpec",
+    "DeltaWeights",
     "FusedOps",
     "MixtureOps",
     "Norm",

@@ -1,8 +1,10 @@
-"""The fused ops in `cpu.c`."""
+"""The fused ops in `cpu.c` and `cpu_delta.c`."""
 
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_void_p
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +12,18 @@ from torch import Tensor
 from saliq.core.devices import has_fast_bfloat16
 from saliq.core.native import load_library
 from saliq.kernels.cpu import graph, matmul
-from saliq.kernels.fused_ops.settings import AttentionSpec, MixtureOps, Norm, Rotation, Rows
+from saliq.kernels.fused_ops.settings import (
+    AttentionSpec,
+    DeltaSpec,
+    DeltaWeights,
+    MixtureOps,
+    Norm,
+    Rotation,
+    Rows,
+)
 
 SOURCE = Path(__file__).with_suffix(".c")
+DELTA_SOURCE = SOURCE.with_name("cpu_delta.c")
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _WIDEST_VECTOR = 16
@@ -30,6 +41,17 @@ class _Heads(ctypes.Structure):
         *((name, c_float) for name in ("scale", "softcap")),
         *((name, _Norm) for name in ("query_norm", "key_norm")),
         ("sinks", c_void_p),
+    )
+
+
+class _DeltaLayer(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("key_heads", "value_heads", "key_dim", "value_dim", "taps")),
+        *((name, c_int64) for name in ("slots", "slot_width", "cell_bytes", "cells_per_page")),
+        ("first_cell", c_int64),
+        *((name, c_int64 * 6) for name in ("starts", "strides")),
+        *((name, c_void_p) for name in ("convolution", "log_rates", "step_biases", "gains")),
+        ("epsilon", c_float),
     )
 
 
@@ -91,6 +113,33 @@ class NativeOps:
         )  # fmt: skip
         if h.latent_dim:
             return out.unflatten(-1, (h.num_heads, -1))[..., : h.latent_dim].flatten(-2)
+        return out
+
+    @cached_property
+    def _recur(self) -> Any:
+        """Few models need it, so it is built apart."""
+        if (library := load_library(DELTA_SOURCE)) is None:
+            raise RuntimeError(f"{DELTA_SOURCE.name} did not compile")
+        library.recur.argtypes = (c_int, *[c_void_p] * 7, c_int64, c_void_p, c_int)
+        return library.recur
+
+    def recur(
+        self, wide: Tensor, narrow: Tensor, spec: DeltaSpec, weights: DeltaWeights, rows: Rows
+    ) -> Tensor:
+        assert rows.spans is not None
+        wide, narrow, s = wide.contiguous(), narrow.contiguous(), spec
+        out = wide.new_empty((*wide.shape[:-1], s.value_heads * s.value_dim))
+        described = _DeltaLayer(
+            s.key_heads, s.value_heads, s.key_dim, s.value_dim, s.taps, s.slots, s.slot_width,
+            s.cell_bytes, s.cells_per_page(rows.is_fp8), s.first_cell,
+            *s.places(weights.is_interleaved), *(one.data_ptr() for one in weights.tensors),
+            weights.epsilon,
+        )  # fmt: skip
+        tensors = wide, narrow, out, rows.table[1], rows.spans, rows.pages
+        graph.call(
+            self._recur, self._dtype, ctypes.byref(described), *(t.data_ptr() for t in tensors),
+            rows.spans.shape[1], self._team, torch.get_num_threads(),
+        )  # fmt: skip
         return out
 
     def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,10 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saliq.kernels.fused_ops import gpu_head, gpu_latent
+from saliq.kernels.fused_ops import gpu_delta, gpu_head, gpu_latent
 from saliq.kernels.fused_ops.gpu_attention import Chip, attend, await_inputs
 from saliq.kernels.fused_ops.gpu_experts import TritonMixtureOps
-from saliq.kernels.fused_ops.settings import AttentionSpec, MixtureOps, Norm, Rotation, Rows
+from saliq.kernels.fused_ops.settings import (
+    AttentionSpec,
+    DeltaSpec,
+    DeltaWeights,
+    MixtureOps,
+    Norm,
+    Rotation,
+    Rows,
+)
 
 _GATE_BLOCK = 1024
 
@@ -88,6 +96,11 @@ class TritonOps:
         if heads.latent_dim:
             return gpu_latent.attend(qkv, heads, rows, self._chip)
         return attend(qkv, rotation, heads, rows, self._chip)
+
+    def recur(
+        self, wide: Tensor, narrow: Tensor, spec: DeltaSpec, weights: DeltaWeights, rows: Rows
+    ) -> Tensor:
+        return gpu_delta.recur(wide, narrow, spec, weights, rows, self._chip)
 
     def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return gpu_head.rescore(logits, x, weight, bias, self._options)

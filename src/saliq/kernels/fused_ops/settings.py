@@ -13,6 +13,8 @@ ACTIVATIONS = (functional.silu, partial(functional.gelu, approximate="tanh"))
 
 # Tokens in a page of the KV cache, and at most in a tile of a prompt.
 PAGE, TILE = 128, 128
+# A recurrent state may stay so many tokens behind its sequence, and they can then be taken back.
+LAG = 8
 
 # Cosines and sines `[..., rows, rotary_dim]`. They rotate a head's first half against its second,
 # or the halves of its first `rotary_dim` channels.
@@ -59,6 +61,74 @@ class AttentionSpec:
         return 1 if self.latent_dim else 2, self.num_kv_heads, PAGE, self.head_dim
 
 
+@dataclass(frozen=True)
+class DeltaSpec:
+    """One layer of the gated delta rule (Yang, Kautz and Hatamizadeh, 2025), as Qwen3.5 has it.
+
+    Each value head of a sequence has a *cell*: its float32 state `[key_dim, value_dim]`, and then
+    `slots` for the inputs of the last tokens, each in that of its column modulo `slots`. A slot has
+    the head's query, key and value before the convolution, its strength and its step, as `dtype`.
+    Cells fill pages of `page_elements`, and this layer's start at `first_cell`.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    dtype: torch.dtype
+    first_cell: int = 0
+    page_elements: int = 0
+
+    @property
+    def slots(self) -> int:
+        return LAG + self.taps
+
+    @property
+    def slot_width(self) -> int:
+        return _rounded_up(2 * self.key_dim + self.value_dim + 2, 8)
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.key_dim * self.value_dim
+
+    @property
+    def cell_bytes(self) -> int:
+        history_bytes = self.slots * self.slot_width * self.dtype.itemsize
+        return _rounded_up(self.state_bytes + history_bytes, 64)
+
+    def cells_per_page(self, is_fp8: bool) -> int:
+        return self.page_elements * (1 if is_fp8 else self.dtype.itemsize) // self.cell_bytes
+
+    def places(self, is_interleaved: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Where the six inputs of `FusedOps.recur` start, and their strides between key heads."""
+        group = self.value_heads // self.key_heads
+        wide, narrow = 2 * (self.key_dim,) + 2 * (group * self.value_dim,), (group, group)
+        apart = 1 if is_interleaved else self.key_heads
+        starts = tuple(apart * sum(own[:at]) for own in (wide, narrow) for at in range(len(own)))
+        return starts, 4 * (sum(wide),) + 2 * (sum(narrow),) if is_interleaved else wide + narrow
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+@dataclass(frozen=True)
+class DeltaWeights:
+    """If it `is_interleaved`, as in Qwen3-Next, the inputs of each key head lie together."""
+
+    convolution: Tensor  # [queries, keys and values, 1, taps]
+    log_rates: Tensor
+    step_biases: Tensor
+    gains: Tensor  # of the norm of each head's output
+    epsilon: float
+    is_interleaved: bool
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.convolution, self.log_rates, self.step_biases, self.gains
+
+
 class Rows(NamedTuple):
     """The tokens of one pass, from any sequences.
 
@@ -70,6 +140,10 @@ class Rows(NamedTuple):
     Rows that attend alone are among the first `alone`, and with more `splits`, more of a GPU works
     on each. The others attend in `tiles`, `[2, tiles]`: a first row, and how many rows of its
     sequence follow from there. Rows that are `apart` are all alone, and no two share a sequence.
+
+    For recurrent layers, `spans` is `[5, sequences]`: a first row; how many follow from there;
+    where its pages of cells start in `pages`; how many tokens its states have taken in, which are
+    *settled*; and how many they shall have afterwards. With -1 there, its cells stay as they are.
     """
 
     table: Tensor
@@ -79,6 +153,7 @@ class Rows(NamedTuple):
     apart: bool
     splits: int = 1
     is_fp8: bool = False
+    spans: Tensor | None = None
 
 
 class MixtureOps(Protocol):
@@ -120,6 +195,14 @@ class FusedOps(Protocol):
         self, qkv: Tensor, rotation: Rotation | None, heads: AttentionSpec, rows: Rows
     ) -> Tensor:
         """Normalize and rotate queries and keys, store keys and values, and attend."""
+
+    def recur(
+        self, wide: Tensor, narrow: Tensor, spec: DeltaSpec, weights: DeltaWeights, rows: Rows
+    ) -> Tensor:
+        """Convolve, go through the delta rule, and normalize and gate what is read from the state.
+
+        `wide` has queries, keys, values and gates, and `narrow` has strengths and steps.
+        """
 
     def rescore(self, logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Coarse `logits` of `x`, with each row's likeliest replaced by those of `weight`."""

@@ -35,10 +35,10 @@ from saliq.engine.runners.fused.fused_model import (
     shallow_copy,
     show_hidden_states,
 )
-from saliq.engine.runners.fused.fusing import Fuser
+from saliq.engine.runners.fused.fusing import Fuser, has_delta_rule
 from saliq.engine.runners.fused.latent import has_latents, keep_latents
 from saliq.engine.runners.fused.mixtures import fuse_mixtures
-from saliq.engine.runners.fused.modules import FloatLinear, int8_head
+from saliq.engine.runners.fused.modules import FloatLinear, FusedDeltaRule, int8_head
 from saliq.engine.runners.fused.passes import Inputs, Shape, Span, flattened
 from saliq.engine.runners.fused.path import FastPath, cache_in
 from saliq.engine.runners.fused.routing import Routes
@@ -164,6 +164,21 @@ def _attempt(model: Any) -> tuple[FastPath | None, str | None]:
 
 def build(model: Any, ops: FusedOps) -> FastPath:
     """Raises `UnsuitedError`, or whatever the model or a compiler does."""
+    if not has_delta_rule(model):
+        return _build(model, ops, pages_states=False)
+    try:
+        return _build(model, ops, pages_states=True)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        logger.debug("The delta rule failed.", exc_info=True)
+        reason = first_line(error)
+    path = _build(model, ops, pages_states=False)
+    logger.warning("This model's recurrent layers keep their own, slower code: %s.", reason)
+    return path
+
+
+def _build(model: Any, ops: FusedOps, pages_states: bool) -> FastPath:
     config = model.config.get_text_config()
     taken = inspect.signature(model.forward).parameters
     has_interface = internals.has_attention_interface(model)
@@ -174,7 +189,7 @@ def build(model: Any, ops: FusedOps) -> FastPath:
     # Merged weights outlive this, and may be trained through.
     with torch.inference_mode(False), torch.no_grad(), kernels.exact():
         with input_rounding.switched_off():
-            trial = _Trial(model, config.vocab_size)
+            trial = _Trial(model, config.vocab_size, pages_states)
             if not _counts_from_zero(model, trial.tokens):
                 raise UnsuitedError("it numbers its positions in a way of its own")
             # PyTorch's attention cannot cap scores, and older transformers then leaves that out.
@@ -208,7 +223,7 @@ def _counts_from_zero(model: Any, tokens: list[int]) -> bool:
 class _Trial:
     """A few tokens through the model's own code: a prompt, and then some more."""
 
-    def __init__(self, model: Any, vocabulary: int) -> None:
+    def __init__(self, model: Any, vocabulary: int, pages_states: bool) -> None:
         spacing = min(vocabulary, 2000) // 16
         self.tokens = [spacing * (at + 2) + 1 for at in range(_PROMPT + _STEPS)]
         self._model = model
@@ -217,7 +232,7 @@ class _Trial:
         fused_model = shallow_copy(model)
         prompt = self._through(fused_model, 0, _PROMPT)
         name, cache = cache_in(prompt)
-        if (layout := KVLayout.of(cache, has_latents(model))) is None:
+        if (layout := KVLayout.of(cache, has_latents(model), pages_states)) is None:
             raise UnsuitedError("its cache is not of keys, values and recurrent states")
         if not can_copy(layout, cache, _PROMPT):
             raise UnsuitedError("its layers do not all cache every token")
@@ -225,7 +240,7 @@ class _Trial:
         self.layout, self.after_prompt = layout, (name, copy.deepcopy(cache))
         self._logits = {_PROMPT - 1: prompt.logits[0, -1].float()}
         # Taking them at once also shows that a later prompt can go on from a cache.
-        count = 1 if layout.is_hybrid else _STEPS
+        count = 1 if layout.has_states else _STEPS
         for start in range(_PROMPT, len(self.tokens), count):
             logits = self._through(fused_model, start, start + count, **{name: cache}).logits
             self._logits.update(enumerate(logits[0].float(), start))
@@ -265,8 +280,8 @@ class _Trial:
     def check(self, path: FastPath, fused_model: nn.Module) -> None:
         """One sequence is prefilled here if it can be. A second, by the model, joins it."""
         layout = self.layout
-        first, second = self.new_table(layout.is_hybrid), self.new_table(has_prompt=True)
-        steps = [] if layout.is_hybrid else [[self.span(first, 0, _PROMPT)]]
+        first, second = self.new_table(layout.has_opaque_states), self.new_table(has_prompt=True)
+        steps = [] if layout.has_opaque_states else [[self.span(first, 0, _PROMPT)]]
         for at in range(_PROMPT, _PROMPT + _STEPS):
             joined = [self.span(second, at - 1, at)] if at > _PROMPT else []
             steps.append([*joined, self.span(first, at, at + 1)])
@@ -288,10 +303,10 @@ class _Trial:
 def _fuse(model: nn.Module, forward: FusedForward, trial: _Trial) -> Counter[str]:
     """The pass that is recorded is the trial's prompt, or if it cannot be, the token after it."""
     layout = trial.layout
-    table = trial.new_table(layout.is_hybrid)
-    start, stop = (_PROMPT, _PROMPT + 1) if layout.is_hybrid else (0, _PROMPT)
+    table = trial.new_table(layout.has_opaque_states)
+    start, stop = (_PROMPT, _PROMPT + 1) if layout.has_opaque_states else (0, _PROMPT)
     spans, recorder = [trial.span(table, start, stop)], Recorder()
-    shape = Shape.of(spans, is_fp8=False)
+    shape = Shape.of(spans, is_fp8=False)._replace(is_recurrent=bool(layout.recurrent))
     inputs = Inputs.within(torch.tensor(flattened(spans, shape), device=layout.device), shape)
     current = forward.begun(inputs)
     current.unobserved = recorder.looking_away
@@ -308,9 +323,12 @@ def _fuse(model: nn.Module, forward: FusedForward, trial: _Trial) -> Counter[str
         raise UnsuitedError(_NO_INTERFACE)
     originals = dict(zip(forward.fused_model.modules(), model.modules(), strict=True))
     last_key = partial(trial.key, table, stop - 1)
-    fuser = Fuser(forward.ops, layout.dtype, last_key, recorder.calls, current.seen, originals)
+    fuser = Fuser(forward.ops, layout, last_key, recorder.calls, current.seen, originals)
     with current.running():
         fuser.fuse()
+    stand_ins = (one.spec for one in fuser.fused.values() if isinstance(one, FusedDeltaRule))
+    if Counter(stand_ins) != Counter(layout.recurrent.values()):
+        raise UnsuitedError("they do not give what the kernel for the delta rule does")
     module = forward.fused_model.get_output_embeddings()
     if isinstance(head := fuser.fused.get(module), FloatLinear):
         # Only where both the weights and the arithmetic are coarser than the copy.

@@ -26,10 +26,10 @@ Operation = tuple[str, tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class FusedForward:
-    """The tokens go through as one sequence with no cache, and only attention tells them apart.
+    """The tokens go through as one sequence with no cache, and only fused ops tell them apart.
 
     A model that needs one gets a cache like the `sample`, which comes with the name of its
-    argument. In a hybrid, each token is a sequence of its own, so prompts are left to the model.
+    argument. With opaque states each token is a sequence, so prompts are left to the model.
     """
 
     fused_model: Any
@@ -58,7 +58,7 @@ class FusedForward:
         return Pass(self.ops, self.layout, inputs.rows, self.caps_scores)
 
     def within(self, current: Pass, inputs: Inputs, buffers: StateBuffers | None) -> Tensor:
-        size = (-1, 1) if self.layout.is_hybrid else (1, -1)
+        size = (-1, 1) if self.layout.has_opaque_states else (1, -1)
         cache = {} if buffers is None else {self.sample[0]: buffers.cache}
         with current.running():
             outputs = self.fused_model(

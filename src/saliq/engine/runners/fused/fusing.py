@@ -13,22 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from saliq.engine.cache.layout import KVLayout
 from saliq.engine.runners.fused.checks import is_close
 from saliq.engine.runners.fused.fused_model import Call
 from saliq.engine.runners.fused.modules import (
     FloatLinear,
     FusedAttention,
     FusedBlock,
+    FusedDeltaRule,
     FusedMlp,
     FusedNorm,
     MergedLinear,
     for_text,
 )
-from saliq.kernels.fused_ops import ACTIVATIONS, AttentionSpec, FusedOps, Norm
+from saliq.kernels.fused_ops import ACTIVATIONS, AttentionSpec, DeltaWeights, FusedOps, Norm
 from saliq.layers.linear import PackedLinear
 
 _GATES = (("gate_proj", "up_proj"), ("gate_up_proj",))
 _PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("qkv_proj",))
+_DELTA_INPUTS = (
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("in_proj_qkvz", "in_proj_ba"),
+)
 _HEAD_NORMS = ("q_norm", "k_norm")
 _RESHAPING = {"view", "reshape", "transpose", "contiguous", "unsqueeze", "getitem", "size", "dim"}
 _SPLITTING = {"chunk", "split", "cat"}
@@ -44,13 +50,14 @@ class Fuser:
     def __init__(
         self,
         ops: FusedOps,
-        dtype: torch.dtype,
+        layout: KVLayout,
         last_key: Callable[[AttentionSpec], Tensor],
         calls: Mapping[nn.Module, Call],
         heads: Mapping[nn.Module, AttentionSpec],
         originals: Mapping[nn.Module, nn.Module],
     ) -> None:
-        self._ops, self._dtype, self._last_key, self._calls = ops, dtype, last_key, calls
+        self._ops, self._last_key, self._calls = ops, last_key, calls
+        self._dtype, self._recurrent = layout.dtype, layout.recurrent
         self._heads, self._originals = heads, originals
         self._kinds_proved: list[Any] = []
         self.fused: dict[nn.Module, Any] = {}
@@ -62,6 +69,7 @@ class Fuser:
                 self._norm,
                 self._mlp,
                 self._attention,
+                self._delta_rule,
                 self._block,
             ):
                 if (stand_in := propose(module, call)) is not None:
@@ -125,18 +133,44 @@ class Fuser:
         norms = {name: one for name, one in called if name in _HEAD_NORMS}
         kept = {name: _head_norm(self.fused.get(one), heads) for name, one in norms.items()}
         rotates = any(name == "neg" for name, _ in call.operations)
+        is_gated = any(name == "sigmoid" for name, _ in call.operations)
         if not (
-            _does_only(module, call, _RESHAPING | _SPLITTING | _ROTATING)
+            _does_only(module, call, _RESHAPING | _SPLITTING | _ROTATING | {"sigmoid"})
             and len(call.children) == len(linears) + len(norms)
             and all(kept.values())
             and _outputs(linears[:-1])
-            == (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+            == ((1 + is_gated) * heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
             and (not rotates or self._can_rotate(call, heads))
         ):
             return None
         heads = replace(heads, query_norm=kept.get("q_norm"), key_norm=kept.get("k_norm"))
-        fused = FusedAttention(self._merged(linears[:-1]), heads, rotates, linears[-1].forward)
+        qkv = self._merged(linears[:-1])
+        fused = FusedAttention(qkv, heads, rotates, linears[-1].forward, is_gated)
         return fused if self._proved(module, None, lambda: self._attends(fused, call)) else None
+
+    def _delta_rule(self, module: Any, call: Call) -> FusedDeltaRule | None:
+        names = _first_present(module, _DELTA_INPUTS, "out_proj")
+        if names is None or not self._recurrent:
+            return None
+        tensors = module.conv1d.weight, module.A_log, module.dt_bias, module.norm.weight
+        linears = [module.get_submodule(name) for name in (*names, "out_proj")]
+        own = {id(one) for linear in linears for one in linear.parameters()}
+        spec = self._recurrent[module.layer_idx]
+        if not (
+            {*map(id, module.parameters())} == own | {*map(id, tensors)}
+            and all(one.dtype == self._dtype and one.is_contiguous() for one in tensors)
+            and module.conv1d.weight.shape[2] == spec.taps
+        ):
+            return None
+        half = len(names) // 2
+        weights = DeltaWeights(*tensors, module.norm.variance_epsilon, is_interleaved=half == 1)
+        wide, narrow = self._merged(linears[:half]), self._merged(linears[half:-1])
+        fused = FusedDeltaRule(wide, narrow, spec, weights, linears[-1].forward)
+
+        def trial() -> bool:
+            return is_close(fused(*call.args, **call.kwargs), call.output)
+
+        return fused if self._proved(module, None, trial) else None
 
     def _can_rotate(self, call: Call, heads: AttentionSpec) -> bool:
         rotation, x = call.kwargs.get("position_embeddings"), self._calls[call.children[0]].args[0]
@@ -159,8 +193,8 @@ class Fuser:
 
     def _block(self, module: nn.Module, call: Call) -> FusedBlock | None:
         parts = [self.fused.get(child) for child in call.children[:3]]
-        kinds = [FusedNorm, FusedAttention, FusedNorm]
-        if len(call.children) != 4 or list(map(type, parts)) != kinds:
+        kinds = [[FusedNorm, mixer, FusedNorm] for mixer in (FusedAttention, FusedDeltaRule)]
+        if len(call.children) != 4 or list(map(type, parts)) not in kinds:
             return None
         mlp, attention = call.children[3], self._calls[call.children[1]]
         x = _only_input(self._calls[mlp]) if mlp in self._calls else None
@@ -168,12 +202,15 @@ class Fuser:
             x is not None
             and _is_like(self._calls[mlp].output, x)
             and [name for name, _ in call.operations] == ["add", "add"]
-            and ("position_embeddings" in call.kwargs)
-            == ("position_embeddings" in attention.kwargs)
+            and (
+                isinstance(parts[1], FusedDeltaRule)
+                or ("position_embeddings" in call.kwargs)
+                == ("position_embeddings" in attention.kwargs)
+            )
         ):
             return None
-        first, attend, second = parts
-        fused = FusedBlock(first, attend, second, mlp.forward)  # type: ignore[arg-type]
+        first, mixer, second = parts
+        fused = FusedBlock(first, mixer, second, mlp.forward)  # type: ignore[arg-type]
 
         def trial() -> bool:
             return is_close(fused(*call.args, **call.kwargs), call.output)
@@ -182,6 +219,10 @@ class Fuser:
 
     def _merged(self, linears: list[Any]) -> MergedLinear:
         return MergedLinear(linears, [self._originals[linear] for linear in linears])
+
+
+def has_delta_rule(model: nn.Module) -> bool:
+    return any(_first_present(module, _DELTA_INPUTS, "out_proj") for module in model.modules())
 
 
 def _only_input(call: Call) -> Tensor | None:

@@ -7,7 +7,7 @@ import warnings
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -97,7 +97,7 @@ class Forward(Protocol):
 
 
 class _Slot:
-    """The fixed places for passes of one shape. A pass can be repeated, after another `load`."""
+    """The fixed places for passes of one shape. A pass that is `rehearsed` can be repeated."""
 
     def __init__(self, forward: Forward, shape: Shape, numbers: Tensor) -> None:
         with torch.inference_mode(False):  # They may be written to in either mode.
@@ -138,17 +138,22 @@ class _Slot:
             self._settings, self._cpu_graph = settings, None
             return None
         if self._cpu_graph is None:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), self.inputs.rehearsed():
                 cpu_graph = CpuGraph(self.forward)
-                if cpu_graph.is_faithful():
-                    logger.debug("Recorded a CPU graph.")
-                    self._cpu_graph, self._recorded_hidden = cpu_graph, self.hidden
-                    return cpu_graph.result
+                is_faithful = cpu_graph.is_faithful()
+            if is_faithful:
+                logger.debug("Recorded a CPU graph.")
+                self._cpu_graph, self._recorded_hidden = cpu_graph, self.hidden
+                return cpu_graph.result if self.inputs.rows.spans is None else cpu_graph.replay()
         else:
-            with suppress(DivergedError):
+            try:
                 logits = self._cpu_graph.replay()
                 logger.debug("Replayed a CPU graph.")
                 return logits
+            except DivergedError:
+                if self.inputs.rows.spans is not None:  # Some states have taken the pass already.
+                    self.has_cpu_graph, self._cpu_graph = False, None
+                    raise
         self.has_cpu_graph, self._cpu_graph = False, None
         return None
 
@@ -202,7 +207,8 @@ class GraphRunner:
                     or not shape.picks
                     or self._sightings[shape] > _PASSES_BEFORE_CAPTURE
                 ):
-                    self._try_capture(slot, states)
+                    with slot.inputs.rehearsed():
+                        self._try_capture(slot, states)
             logits = slot.run(states)[:count].to(torch.float32, copy=True)
             if slot.buffers is not None:
                 slot.buffers.store(states)

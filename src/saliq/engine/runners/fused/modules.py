@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from saliq import kernels
-from saliq.engine.runners.fused.attention import attend
+from saliq.engine.runners.fused.attention import attend, current_pass
 from saliq.engine.runners.fused.checks import is_close
 from saliq.kernels.cpu import huge_pages
-from saliq.kernels.fused_ops import AttentionSpec, FusedOps, Norm, Rotation
+from saliq.kernels.fused_ops import AttentionSpec, DeltaSpec, DeltaWeights, FusedOps, Norm, Rotation
 from saliq.kernels.operation import check_input, fused_product
 from saliq.kernels.spec import Fusion, is_exact
 from saliq.layers.linear import PackedLinear
@@ -123,16 +123,44 @@ class FusedMlp:
 
 @dataclass
 class FusedAttention:
+    """If it `is_gated`, each query is followed by a gate for its head's output, as in Qwen3.5."""
+
     qkv: MergedLinear
     heads: AttentionSpec
     rotates: bool
     out: Any
+    is_gated: bool = False
 
     def __call__(
         self, hidden_states: Tensor, position_embeddings: Any = None, **_: Any
     ) -> tuple[Tensor, None]:
+        return self.mix(hidden_states, position_embeddings), None
+
+    def mix(self, hidden_states: Tensor, position_embeddings: Any) -> Tensor:
         rotation = for_text(position_embeddings) if self.rotates else None
-        return self.out(attend(self.qkv(hidden_states), rotation, self.heads)), None
+        qkv, heads = self.qkv(hidden_states), self.heads
+        if not self.is_gated:
+            return self.out(attend(qkv, rotation, heads))
+        by_head, count = qkv.unflatten(-1, (-1, heads.head_dim)), 2 * heads.num_heads
+        qkv = torch.cat([by_head[..., :count:2, :], by_head[..., count:, :]], -2).flatten(-2)
+        gates = by_head[..., 1:count:2, :].sigmoid().flatten(-2)
+        return self.out(attend(qkv, rotation, heads) * gates)
+
+
+@dataclass
+class FusedDeltaRule:
+    wide: MergedLinear
+    narrow: MergedLinear
+    spec: DeltaSpec
+    weights: DeltaWeights
+    out: Any
+
+    def __call__(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
+        return self.mix(hidden_states, None)
+
+    def mix(self, hidden_states: Tensor, _: Any) -> Tensor:
+        current, inputs = current_pass(), (self.wide(hidden_states), self.narrow(hidden_states))
+        return self.out(current.ops.recur(*inputs, self.spec, self.weights, current.rows))
 
 
 def for_text(rotation: Rotation) -> Rotation:
@@ -146,7 +174,7 @@ class FusedBlock:
     """Each addition to the residual stream is done by the norm that reads it next."""
 
     first: FusedNorm
-    attention: FusedAttention
+    mixer: FusedAttention | FusedDeltaRule
     second: FusedNorm
     mlp: Any
     following: FusedNorm | None = None
@@ -154,8 +182,8 @@ class FusedBlock:
     def __call__(
         self, hidden_states: Tensor, *_: Any, position_embeddings: Any = None, **__: Any
     ) -> Tensor:
-        attended, _none = self.attention(self.first(hidden_states), position_embeddings)
-        hidden_states, normalized = self.second.of_sum(hidden_states, attended)
+        mixed = self.mixer.mix(self.first(hidden_states), position_embeddings)
+        hidden_states, normalized = self.second.of_sum(hidden_states, mixed)
         if self.following is None:
             return hidden_states + self.mlp(normalized)
         self.following.ready = self.following.of_sum(hidden_states, self.mlp(normalized))

@@ -1,26 +1,38 @@
 """One pass as numbers: which tokens it has, and where their pages are."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch import Tensor
 
 from saliq.engine.cache.manager import PageTable
-from saliq.kernels.fused_ops import TILE, Rows
+from saliq.kernels.fused_ops import LAG, TILE, Rows
 
 # So few tokens of a sequence fill too little of a tile, and attend each on its own.
 MOST_ALONE = 8
 
 
 class Span(NamedTuple):
-    """A sequence's `tokens` from `column` on. The last few, as `logits` says, get logits."""
+    """A sequence's `tokens` from `column` on. The last few, as `logits` says, get logits.
+
+    Recurrent states stay behind by `unsettled` tokens, which a later span may then replace.
+    """
 
     table: PageTable
     column: int
     tokens: Sequence[int]
     logits: int = 1
     positions: Sequence[int] | None = None
+    unsettled: int = 0
+
+    @property
+    def num_settled(self) -> int:
+        """Of its sequence, after its pass."""
+        settled = self.table.num_settled
+        assert settled <= self.column <= settled + LAG and self.unsettled <= LAG
+        return max(settled, self.column + len(self.tokens) - self.unsettled)
 
 
 class Shape(NamedTuple):
@@ -37,6 +49,12 @@ class Shape(NamedTuple):
     apart: bool
     is_fp8: bool
     is_exact: bool = False
+    is_recurrent: bool = False
+
+    @property
+    def spans(self) -> int:
+        """The most that recurrent layers may be told of."""
+        return self.is_recurrent and min(self.alone + self.tiles, self.rows)
 
     @classmethod
     def of(cls, spans: Sequence[Span], is_fp8: bool, most_alone: int = MOST_ALONE) -> "Shape":
@@ -58,14 +76,29 @@ class Inputs(NamedTuple):
     def within(cls, numbers: Tensor, shape: Shape) -> "Inputs":
         """Views of what `flattened` gave, which may have more after it."""
         sizes = [3 * shape.rows, shape.rows, shape.rows, 2 * shape.tiles, shape.picks]
-        table, tokens, positions, tiles, picks, pages = numbers.split(
+        sizes.append(5 * shape.spans)
+        table, tokens, positions, tiles, picks, spans, pages = numbers.split(
             [*sizes, len(numbers) - sum(sizes)]
         )
         rows = Rows(
             table.view(3, shape.rows), pages, tiles.view(2, shape.tiles),
             shape.alone, shape.apart, shape.splits, shape.is_fp8,
+            spans.view(5, shape.spans) if shape.is_recurrent else None,
         )  # fmt: skip
         return cls(rows, tokens, positions, picks)
+
+    @contextmanager
+    def rehearsed(self) -> Iterator[None]:
+        """Within this, a pass leaves recurrent states as they are, and so can be repeated."""
+        if self.rows.spans is None:
+            yield
+            return
+        settled = self.rows.spans[-1].clone()
+        self.rows.spans[-1].fill_(-1)
+        try:
+            yield
+        finally:
+            self.rows.spans[-1].copy_(settled)
 
 
 def row_order(spans: Sequence[Span], most_alone: int = MOST_ALONE) -> list[int]:
@@ -77,9 +110,9 @@ def flattened(spans: Sequence[Span], shape: Shape, most_alone: int = MOST_ALONE)
     """Logits come in the order given."""
     starts, columns, alone, tokens, positions = (list[int]() for _ in range(5))
     pages = array("q")
-    tiles, stops = [], [0] * len(spans)
+    tiles, recurrent, stops = [], [], [0] * len(spans)
     for index in row_order(spans, most_alone):
-        table, column, own_tokens, _, own_positions = spans[index]
+        table, column, own_tokens, _, own_positions, _ = spans[index]
         count, position = len(own_tokens), column + table.origin.shift
         if count > most_alone:
             tiles += [
@@ -93,6 +126,10 @@ def flattened(spans: Sequence[Span], shape: Shape, most_alone: int = MOST_ALONE)
         positions += own_positions or range(position, position + count)
         pages += table.pages
         stops[index] = len(tokens)
+        if shape.is_recurrent:
+            settled = table.num_settled, spans[index].num_settled
+            recurrent.append((len(tokens) - count, count, len(pages), *settled))
+            pages.fromlist(table.state_pages)
     # The longest tiles start first, so that a GPU ends on short ones.
     tiles.sort(reverse=True)
     pairs = zip(spans, stops, strict=True) if shape.picks else ()
@@ -107,6 +144,7 @@ def flattened(spans: Sequence[Span], shape: Shape, most_alone: int = MOST_ALONE)
         ([row for _, row, _ in tiles], shape.tiles, 0),
         ([count for _, _, count in tiles], shape.tiles, 0),
         (picks, shape.picks, 0),
+        *(([own[at] for own in recurrent], shape.spans, 0) for at in range(5)),
     ):
         numbers.fromlist(field + [filler] * (size - len(field)))
     return numbers + pages

@@ -54,10 +54,10 @@ class FastPath:
         is_trial: bool = False,
         on_hidden: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
-        """The logits that the spans ask for. A hybrid takes one token of each, and no pass twice.
+        """The logits that the spans ask for. Recurrent states cannot take a pass twice.
 
-        A trial uses the kernels that only longer spans would. `on_hidden` gets each span's index
-        and last hidden states, if the model shows them.
+        Opaque ones take one token of each span. A trial uses the kernels that only longer spans
+        would. `on_hidden` gets each span's index and last hidden states, if the model shows them.
         """
         most_alone = 1 if is_trial else MOST_ALONE
         shape = Shape.of(spans, kv_cache.is_fp8, most_alone)
@@ -72,7 +72,7 @@ class FastPath:
                 on_hidden(index, hidden[: (count := len(spans[index].tokens))])
                 hidden = hidden[count:]
 
-        return self._runner.run(
+        logits = self._runner.run(
             flattened(spans, shape, most_alone),
             shape,
             sum(span.logits for span in spans),
@@ -81,6 +81,9 @@ class FastPath:
             may_capture=_has_graph(shape),
             on_hidden=by_span if on_hidden else None,
         )
+        for span in spans if shape.is_recurrent else ():
+            span.table.num_settled = span.num_settled
+        return logits
 
     def warm_up(self, sequences: int, most_rows: int, is_fp8: bool) -> None:
         """Capture the usual graphs and build the kernels now, so that no reply waits for them."""
@@ -88,9 +91,10 @@ class FastPath:
             return
         shapes = [Shape(rows, rows, 0, 0, 1, True, is_fp8) for rows in range(1, sequences + 1)]
         padded = {self._padded(one, is_long) for one in shapes for is_long in (False, True)}
-        for rows in () if self.layout.is_hybrid else range(2, most_rows + 1):
+        has_prompts = not self.layout.has_opaque_states
+        for rows in range(2, most_rows + 1) if has_prompts else ():
             padded.add(self._padded(Shape(rows, 0, 1, 1, 1, False, is_fp8), is_long=False))
-        for some in shapes if most_rows >= FULL_PASS_ROWS and not self.layout.is_hybrid else ():
+        for some in shapes if has_prompts and most_rows >= FULL_PASS_ROWS else ():
             beside_replies = Shape(FULL_PASS_ROWS, some.rows - 1, 1, some.rows, 1, False, is_fp8)
             padded.add(self._padded(beside_replies, is_long=False))
         # The largest comes first, and the others then fit in its memory.
@@ -129,6 +133,7 @@ class FastPath:
 
     def _padded(self, shape: Shape, is_long: bool) -> Shape:
         """On a GPU, one of the few shapes that kernels are built and graphs are captured for."""
+        shape = shape._replace(is_recurrent=bool(self.layout.recurrent))
         if self.layout.device.type != "cuda":
             return shape
         rows = shape.rows
@@ -142,7 +147,8 @@ class FastPath:
         else:
             rows = _bucket(max(rows, _FEWEST_PROMPT_ROWS))
             most = min(_room_for(shape.alone, shape.picks, shape.tiles), rows)
-            shape = Shape(rows, most, min(most, rows // 2), most, 1, False, shape.is_fp8)
+            tiles = min(most, rows // 2)
+            shape = shape._replace(rows=rows, alone=most, tiles=tiles, picks=most, apart=False)
         programs = 1 << (shape.alone * self._kv_heads - 1).bit_length()
         # Up to a few waves of programs, halves even out the last one.
         splits = max(_PROGRAMS // programs, 2 if programs <= 2 * _PROGRAMS else 1)

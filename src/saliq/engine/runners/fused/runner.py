@@ -12,6 +12,7 @@ from saliq.engine.runners.fused.graphs import Pending
 from saliq.engine.runners.fused.passes import Span
 from saliq.engine.runners.fused.path import FastPath, cache_in, last_positions
 from saliq.engine.sequence import Chunk, Observer, Sequence, failing
+from saliq.kernels.fused_ops import LAG
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class FusedRunner:
                 self.close(seq)
                 return False
         if prefilled is not None:
-            self._copy_in(seq, prefilled[0])
+            self._copy_in(seq, prefilled[0], len(seq.tokens))
             seq.num_computed = len(seq.tokens) - 1
         return True
 
@@ -43,7 +44,8 @@ class FusedRunner:
         """Whether the model's own code must read its prompt."""
         if seq.request.prefilled is not None:
             return False
-        return self._path.layout.is_hybrid or bool(seq.request.media and not seq.num_computed)
+        has_new_media = bool(seq.request.media and not seq.num_computed)
+        return has_new_media or self._path.layout.has_opaque_states
 
     def pages_to_spare(self, seq: Sequence) -> int:
         """For the rest of its prompt and the start of its reply, so that none gives way at once."""
@@ -54,12 +56,14 @@ class FusedRunner:
     def take_over(self, seq: Sequence, following: dict[str, Any]) -> bool:
         """From the model's own pass, if it can. `following` are its inputs for one more token."""
         assert seq.eager is not None and seq.table is not None
-        kind, length = frozenset(seq.request.media), len(seq.tokens)
+        kind, length = frozenset(seq.request.media), seq.num_computed
         if not self._path.goes_on_from(kind, seq.eager.model, following, length):
             self.kv_cache.release(seq.table)
             seq.table = None
             return False
-        self._copy_in(seq, Prefilled(cache_in(following)[1], 0, last_positions(following)[0]))
+        self._copy_in(
+            seq, Prefilled(cache_in(following)[1], 0, last_positions(following)[0]), length
+        )
         self.kv_cache.commit(seq.table, seq.tokens, length, is_end=True)
         return True
 
@@ -75,7 +79,9 @@ class FusedRunner:
         replies = [chunk for chunk in chunks if chunk.stop - chunk.seq.num_computed == 1]
         prompts = [[chunk] for chunk in chunks if chunk.stop - chunk.seq.num_computed > 1]
         parts = [replies, *prompts] if replies else prompts
-        if len(parts) > 1:
+        if self._path.layout.recurrent and chunks:
+            parts = [chunks]  # A pass that failed may have updated some states.
+        elif len(parts) > 1:
             try:
                 return logits | self._run(chunks, pending)
             except Exception:  # One prompt may be to blame, so each is tried on its own.
@@ -89,9 +95,9 @@ class FusedRunner:
         assert seq.table is not None
         is_spoiled = seq.ending == "failure"
         if seq.eager is None and not is_spoiled:
-            known = min(seq.num_computed, len(seq.tokens))
-            self.kv_cache.commit(seq.table, seq.tokens, known, is_end=True)
-        self.kv_cache.release(seq.table, is_spoiled)
+            self.kv_cache.close(seq.table, seq.tokens, min(seq.num_computed, len(seq.tokens)))
+        else:
+            self.kv_cache.release(seq.table, is_spoiled)
         seq.table = None
 
     def _run(self, chunks: list[Chunk], pending: Tensor | None) -> dict[Sequence, list[Tensor]]:
@@ -109,15 +115,14 @@ class FusedRunner:
         logits = {}
         for (seq, stop, _), span in zip(chunks, spans, strict=True):
             seq.num_computed = stop
-            is_end = stop == len(seq.request.prompt)
-            self.kv_cache.commit(span.table, seq.tokens, min(stop, len(seq.tokens)), is_end)
+            known = min(stop, len(seq.tokens))
+            self.kv_cache.commit(span.table, seq.tokens, known, _is_end(seq, stop))
             if span.logits:
                 logits[seq] = [next(rows) for _ in range(span.logits)]
         return logits
 
-    def _copy_in(self, seq: Sequence, source: Prefilled) -> None:
+    def _copy_in(self, seq: Sequence, source: Prefilled, length: int) -> None:
         assert seq.table is not None
-        length = len(seq.tokens)
         copy_in(self.kv_cache, seq.table, source, length)
         # What a window had forgotten by now is not in the pages.
         is_whole = not any(0 < window <= length for window in self._path.layout.windows)
@@ -125,10 +130,19 @@ class FusedRunner:
         seq.table.origin = Origin(source.position - length, shortest)
 
 
+def _is_end(seq: Sequence, stop: int) -> bool:
+    """Whether other prompts are likely to go on from about here."""
+    assert seq.table is not None
+    return stop in (len(seq.request.prompt), seq.table.parting)
+
+
 def _span(chunk: Chunk) -> Span:
     seq, stop, drafts = chunk
     assert seq.table is not None
     if seq.pending is not None:
-        return Span(seq.table, seq.num_computed, [seq.pending])
+        return Span(seq.table, seq.num_computed, [seq.pending], unsettled=1)
     tokens = [*seq.tokens[seq.num_computed : stop], *drafts]
-    return Span(seq.table, seq.num_computed, tokens, 1 + len(drafts) if stop == seq.length else 0)
+    logits = 1 + len(drafts) if stop == seq.length else 0
+    # A snapshot then serves for a few tokens less too: templates rewrite the start of a reply.
+    unsettled = LAG if _is_end(seq, stop) and seq.table.key is not None else len(drafts)
+    return Span(seq.table, seq.num_computed, tokens, logits, unsettled=unsettled)
