@@ -27,7 +27,7 @@ class Statistics:
     magnitudes: Tensor  # mean |X|
     drift: Tensor | None  # XᵀE / tokens `[in, out]`; E is what the outputs lack of the original's
     is_drift_of_inputs: bool = False  # whether E is only the inputs' own drift, through the weight
-    emphasis: Tensor | float = 0.0  # what the moments' diagonal owes to tokens that count extra
+    emphasis: Tensor | float = 0.0  # what the moments' diagonal owes to weights on tokens
     sample: Tensor | None = None  # some rows of X, of this rank's
     is_diagonal: bool = False  # whether the rest of the moments was left at zero
     inputs: Sequence[Tensor] = ()  # all of X, batch by batch, if it is kept in place of that rest
@@ -118,10 +118,17 @@ class Accumulator:
         self._emphasis += self._moments.diagonal() - squares
         self._tokens, self._sample = before
 
-    def add(self, inputs: Tensor, original: Tensor | None, stream_drift: Tensor | None) -> None:
+    def add(
+        self,
+        inputs: Tensor,
+        original: Tensor | None,
+        stream_drift: Tensor | None,
+        weights: Tensor | None = None,
+    ) -> None:
         """Count `inputs`, beside those that the `original` model gives the same linears.
 
-        `stream_drift` `[tokens, out]` is a further lack for outputs that join the stream.
+        `stream_drift` `[tokens, out]` is a further lack for outputs that join the stream. The moments
+        and the drift take each token times its one of `weights` `[tokens, 1]`.
         """
         self._tokens += len(inputs)
         self._magnitudes += inputs.norm(1, dim=0) if inputs.is_cuda else inputs.abs().sum(0)
@@ -133,9 +140,15 @@ class Accumulator:
         if not self._panels:
             self._moments.diagonal().add_(column_energies(inputs))
             return
-        cast = inputs.to(self._dtype)
+        if weights is None:
+            cast = inputs.to(self._dtype)
+        else:
+            cast = torch.mul(inputs, weights, out=torch.empty_like(inputs, dtype=self._dtype))
+            self._emphasis -= self._moments.diagonal() + column_energies(inputs)
         for start, stop in self._panels:
             add_product(self._moments[start:stop, :stop], cast[:, start:stop].T, cast[:, :stop])
+        if weights is not None:
+            self._emphasis += self._moments.diagonal()
         if self._drift is None or original is None:
             return
         lack = torch.sub(original, inputs, out=torch.empty_like(inputs, dtype=self._dtype))
@@ -143,6 +156,8 @@ class Accumulator:
             lack = product(lack, self._weight)
             if stream_drift is not None:
                 lack += stream_drift
+        if weights is not None:
+            lack *= weights
         add_product(self._drift, cast.T, lack.to(self._dtype))
 
     def finish(self, world: World = SINGLE_PROCESS, outputs: slice = slice(None)) -> Statistics:

@@ -289,7 +289,7 @@ class BlockForward:
 
     def finish(self, batch: Batch) -> None:
         """Take `batch` to the end of the block, all of which is solved."""
-        batch.drift = None
+        batch.drift = batch.sketch = None
         if batch not in self._in_block:
             batch.enter(track_drift=False)
             self._advance(batch)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from saliq.core.errors import ModelError
-from saliq.core.products import tensor_float32
+from saliq.core.products import product, tensor_float32
 from saliq.core.scale_groups import Producer, ScaleGroup
 from saliq.core.world import SINGLE_PROCESS, World
 from saliq.hf.auto_classes import is_encoder_decoder
@@ -26,6 +26,7 @@ from saliq.quantization.sensitivity.output_moments import OutputMoments
 from saliq.schemes import folding
 from saliq.schemes.base import Scheme
 from saliq.schemes.weight import QuantizedWeight
+from saliq.solver import loud_tokens
 from saliq.solver.drift import without_outliers
 from saliq.solver.output_feedback import Bands, covering
 from saliq.solver.replay import finished
@@ -171,9 +172,10 @@ class _BlockSolver:
             is_diagonal=with_sample and self._effort.input_feedback and not has_linears,
             keeps_inputs=only_measures and self._world.size == 1,
         )
+        joining = gain * loud_tokens.sketch(weight) if gain and with_drift else None
         for batch in self._forward.visit(self._batches):
             lacks_tokens |= not all(batch.waiting_at(group.consumers))
-            self._count(batch, group, accumulator, None if lacks_tokens else gain, rounder)
+            self._count(batch, group, accumulator, None if lacks_tokens else gain, joining, rounder)
         statistics = accumulator.finish(self._world, share)
         if not any(self._world.gather(lacks_tokens)):
             return statistics
@@ -186,19 +188,22 @@ class _BlockSolver:
         group: ScaleGroup,
         accumulator: Accumulator,
         gain: float | None,
+        joining: Tensor | None,
         rounder: InputRounder | None,
     ) -> None:
-        """Without a `gain`, no drift is counted."""
+        """Without a `gain`, no drift is counted. `joining` gives the sketch of what is added."""
         stops = batch.waiting_at(group.consumers)
         inputs = [batch.tokens(stop.inputs) if stop else None for stop in stops]
         if (own := inputs[self._paused_forward]) is not None:
             drift = batch.tokens(batch.drift) / gain if gain and batch.drift is not None else None
             own = rounder(own) if rounder else own
-            original = None if gain is None else inputs[0]
+            original, weights = None if gain is None else inputs[0], None
             if original is not None and is_encoder_decoder(self._forward.run.source.config):
                 original = own + without_outliers(original - own)
                 drift = None if drift is None else without_outliers(drift)
-            accumulator.add(own, original, drift)
+            elif original is not None and joining is not None:
+                weights = batch.token_weights(product(original.float(), joining))
+            accumulator.add(own, original, drift, weights)
         if gain is not None and not set(group.consumers).isdisjoint(self._output_moments.attended):
             original, own = (batch.first_tokens(stop.inputs) for stop in stops if stop)
             own = rounder(own) if rounder else own

@@ -5,9 +5,11 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, cast
 
 import torch
+import torch
 from torch import Tensor
 
 from saliq.hf.paused_forward import Entering, Leaving, Multiplying, PausedForward, first_tensor
+from saliq.solver import loud_tokens
 
 ORIGINAL, QUANTIZED = "original", "quantized"
 
@@ -26,6 +28,8 @@ class Batch:
         self.forwards = [PausedForward(run, role) for role in roles]
         # The original's residual stream less the quantized one's, kept current within a block.
         self.drift: Tensor | None = None
+        # Of the original's stream as it entered the block, whenever there is a drift.
+        self.sketch: Tensor | None = None
         self.positions = mask.numel()
         self.row_length = mask.shape[-1]
         self._real = None if mask.all() else mask.flatten().nonzero()[:, 0]
@@ -45,7 +49,7 @@ class Batch:
             paused.resume()
 
     def close(self) -> None:
-        self.drift = None
+        self.drift = self.sketch = None
         for paused in self.forwards:
             paused.close()
 
@@ -71,11 +75,22 @@ class Batch:
         is_by_row = len(flat) == self.positions and tensor.shape[-2] in (self.row_length, len(flat))
         return flat[:: self.row_length] if is_by_row else flat[:0]
 
+    def token_weights(self, added: Tensor) -> Tensor | None:
+        """`[tokens, 1]`, for a linear that adds what has this sketch to the stream."""
+        if self.sketch is None or len(self.sketch) != self.positions:
+            return None
+        sizes = torch.linalg.vector_norm(self.tokens(self.sketch) + added, dim=1)
+        if self._real is not None:
+            padded = sizes.new_full((self.positions,), torch.nan)
+            padded[self._real] = sizes
+            sizes = padded
+        return self.tokens(loud_tokens.weights(sizes.view(-1, self.row_length))[..., None])
+
     def enter(self, track_drift: bool) -> None:
         """Go from the door of a block to its first linear."""
         if track_drift and len(self.forwards) > 1:
             original, quantized = (cast(Entering, paused.stop).hidden for paused in self.forwards)
-            self.drift = original - quantized
+            self.drift, self.sketch = original - quantized, loud_tokens.sketch(original)
         self.resume()
 
     def advance(

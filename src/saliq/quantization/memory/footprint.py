@@ -34,6 +34,7 @@ from saliq.quantization.plan import tower
 from saliq.quantization.plan.layers import Plan
 from saliq.schemes import WIDTHS
 from saliq.solver.replay import LANES
+from saliq.solver.loud_tokens import SKETCH_WIDTH
 from saliq.solver.statistics import sums_input_drift
 from saliq.source.model import Source
 from saliq.structure import fake_weights
@@ -173,6 +174,8 @@ class Footprint:
             of_inputs = sums_input_drift(inputs, outputs, group.joins_stream)
             summed += square if of_inputs else weight + weight * operand // 4
         summing = summed + again + batch * inputs * (4 + 2 * (operand % 4) * self._forwards)
+        if self._is_paired and group.joins_stream and operand == 4:
+            summing += 4 * batch * inputs  # A weighted copy, where others have a narrower one.
         if not chunking.waits_in_block:
             summing = max(summing, summed + again + 4 * batch * 2 * inputs)
 
@@ -190,7 +193,7 @@ class Footprint:
         held = block.stored_bytes
         if chunking.overlaps_io:
             held = 2 * (held + self.gradients.stored_bands_bytes(block))
-        drift = 4 * self.tokens.calibration * self._hidden if self._is_paired else 0
+        drift = 4 * self.tokens.calibration * (self._hidden + SKETCH_WIDTH) * self._is_paired
         # One small batch always waits in the block.
         tokens_in_block = (
             self._forward_tokens if chunking.waits_in_block else 2 * self.tokens.longest_row
