@@ -127,8 +127,8 @@ class Accumulator:
     ) -> None:
         """Count `inputs`, beside those that the `original` model gives the same linears.
 
-        `stream_drift` `[tokens, out]` is a further lack for outputs that join the stream. The moments
-        and the drift take each token times its one of `weights` `[tokens, 1]`.
+        `stream_drift` `[tokens, out]` is a further lack for outputs that join the stream. The
+        moments and the drift take each token times its one of `weights` `[tokens, 1]`.
         """
         self._tokens += len(inputs)
         self._magnitudes += inputs.norm(1, dim=0) if inputs.is_cuda else inputs.abs().sum(0)

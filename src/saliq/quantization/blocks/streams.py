@@ -5,7 +5,6 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any, cast
 
 import torch
-import torch
 from torch import Tensor
 
 from saliq.hf.paused_forward import Entering, Leaving, Multiplying, PausedForward, first_tensor

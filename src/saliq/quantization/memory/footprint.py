@@ -33,8 +33,8 @@ from saliq.quantization.memory.paging import pinned_bytes
 from saliq.quantization.plan import tower
 from saliq.quantization.plan.layers import Plan
 from saliq.schemes import WIDTHS
-from saliq.solver.replay import LANES
 from saliq.solver.loud_tokens import SKETCH_WIDTH
+from saliq.solver.replay import LANES
 from saliq.solver.statistics import sums_input_drift
 from saliq.source.model import Source
 from saliq.structure import fake_weights
