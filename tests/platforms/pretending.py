@@ -24,7 +24,8 @@ _NOT_ON_WINDOWS = (
     r"fchmod|MA(P|DV)_\w+|PROT_\w+|SIG(KILL|HUP|PIPE|ALRM|USR\d)|AF_UNIX"
 )
 _NO_NAMES = re.compile(_NOT_ON_MACOS + f"|{_NOT_ON_WINDOWS}" * IS_WINDOWS)
-_NEEDS_TRITON = re.compile(r"saliq\.kernels\.triton\..*|.*\.gpu(_\w+)?")
+# Only Triton's kernels, or vLLM itself, import these.
+_FOR_LINUX = re.compile(r"saliq\.(kernels\.triton|vllm)\..*|.*\.gpu(_\w+)?")
 
 
 def _is_ours(variables):
@@ -105,6 +106,6 @@ if __name__ == "__main__":
     sys.addaudithook(_audit)
     for package in map(importlib.import_module, ("saliq", "awq")):
         for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-            if not (_NEEDS_TRITON.fullmatch(found.name) or found.name.endswith("__main__")):
+            if not (_FOR_LINUX.fullmatch(found.name) or found.name.endswith("__main__")):
                 importlib.import_module(found.name)
     importlib.import_module("platforms.first_use").use()

@@ -29,14 +29,20 @@ def in_float32(monkeypatch):
     monkeypatch.setattr("saliq.core.products.has_fast_bfloat16", lambda _: False)
 
 
-def test_only_steps_change_and_the_kl_falls(source, tuned, out):
-    best, (report, folder) = quantize(source, out, **MAX | {"effort": "best"}), tuned
-    assert report["trial"]["kept"] == "tuned"
-    assert report["held_out"]["kl"] == report["trial"]["tuned_kl"] < 0.99 * best["held_out"]["kl"]
-    before, after = tensors_in(out), tensors_in(folder)
-    changed = {key for key in before if not torch.equal(before[key], after[key])}
-    assert before.keys() == after.keys()
-    assert changed == {key for key in before if key.endswith("weight_scale")}
+def test_only_steps_change_and_the_kl_falls(source, tmp_path):
+    shares = []
+    for seed in range(3):  # So little text gains from nearly nothing to 8%, by the draw.
+        out, folder = tmp_path / f"best-{seed}", tmp_path / f"max-{seed}"
+        best = quantize(source, out, seed=seed, **MAX | {"effort": "best"})
+        report = quantize(source, folder, seed=seed, **MAX)
+        assert report["trial"]["kept"] == "tuned"
+        assert report["held_out"]["kl"] == report["trial"]["tuned_kl"] < best["held_out"]["kl"]
+        shares.append(report["held_out"]["kl"] / best["held_out"]["kl"])
+        before, after = tensors_in(out), tensors_in(folder)
+        changed = {key for key in before if not torch.equal(before[key], after[key])}
+        assert before.keys() == after.keys()
+        assert changed == {key for key in before if key.endswith("weight_scale")}
+    assert sum(shares) / len(shares) < 0.99
 
 
 def test_the_reported_kl_is_the_files(source, tuned):
