@@ -31,6 +31,11 @@ def original(args, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
 
 
+def as_stored(args):
+    """But for a CPU, where few multiply 16-bit floats at a usable speed."""
+    return original(args, torch.float32 if args.device == "cpu" else "auto")
+
+
 def rounds_inputs(args):
     return args.scheme in SCHEMES and bool(SCHEMES[args.scheme].inputs)
 
@@ -82,7 +87,7 @@ def by_llm_compressor(args, tokenizer, method="gptq"):
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
-    model, rows = original(args, "auto"), default_rows(tokenizer)[: args.rows]
+    model, rows = as_stored(args), default_rows(tokenizer)[: args.rows]
     names = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK"}
     name = names.get(args.scheme, args.scheme.upper())
     scheme = {"targets": "Linear", "scheme": name}
@@ -115,7 +120,7 @@ def by_auto_round(args, tokenizer, recipe="default"):
     """Its `best` recipe takes a million tokens, from `--token-rows`."""
     from auto_round import AutoRound
 
-    model, scheme = original(args, "auto"), {"scheme": args.scheme.removesuffix("a16").upper()}
+    model, scheme = as_stored(args), {"scheme": args.scheme.removesuffix("a16").upper()}
     if args.scheme in INTEGERS:
         scheme = {"scheme": f"W{INTEGERS[args.scheme]}A16", "group_size": group_size(model)}
     elif args.scheme == "fp8":
