@@ -49,14 +49,27 @@ def test_weights_reach_the_moments_and_the_drift_but_not_the_reported_sizes():
     torch.testing.assert_close(found.input_rms, given[0].square().mean(0).sqrt())
 
 
-def test_a_massive_token_costs_the_others_less(tmp_path, monkeypatch):
+def dense():
     model = tiny_model(num_hidden_layers=3)
-    mlp, embeddings = model.model.layers[0].mlp, model.get_input_embeddings().weight.data
+    mlp = model.model.layers[0].mlp
+    return model, [mlp.gate_proj.weight.data, mlp.up_proj.weight.data]
+
+
+def mixture():
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    model = tiny_model("qwen3_moe", num_hidden_layers=3, **sizes)
+    return model, model.model.layers[0].mlp.experts.gate_up_proj.data.view(8, 32, -1)
+
+
+@pytest.mark.parametrize("build", [dense, mixture])
+def test_a_massive_token_costs_the_others_less(tmp_path, monkeypatch, build):
+    model, gates_and_ups = build()
+    embeddings = model.get_input_embeddings().weight.data
     # Only the first token has the last channel, which the first block blows up.
     embeddings[:, -1], embeddings[5, -1] = 0, 50
-    for linear in mlp.gate_proj, mlp.up_proj:
-        linear.weight.data[0] = 0
-        linear.weight.data[0, -1] = 20
+    for weight in gates_and_ups:
+        weight[0] = 0
+        weight[0, -1] = 20
     rows = torch.randint(8, 200, (20, 128))
     rows[:, 0] = 5
     source, errors = save_tiny(tmp_path / "source", model=model), []
@@ -67,4 +80,4 @@ def test_a_massive_token_costs_the_others_less(tmp_path, monkeypatch):
         with torch.no_grad():
             found = saliq.load(out, "float32", "cpu")(rows[16:]).logits
             errors.append((found - model(rows[16:]).logits).square().mean())
-    assert errors[0] < 0.7 * errors[1], errors
+    assert errors[0] < 0.4 * errors[1], errors

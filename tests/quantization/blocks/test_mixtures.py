@@ -17,7 +17,7 @@ from runs import (
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 import saliq
-from saliq.hf.experts import Experts
+from saliq.hf.experts import Experts, Routing
 from saliq.quantization import progress
 from saliq.quantization.blocks import experts, forward
 from saliq.quantization.memory import chunking
@@ -90,6 +90,13 @@ def test_experts_that_no_token_chose(tmp_path, out, effort):
     weight = tensors_in(source)[f"{idle}.weight"]
     assert (dequantized(tensors_in(out), idle) / scale - weight).norm() < 0.25 * weight.norm()
     assert sum(key.endswith("qweight") and "experts" in key for key in tensors_in(out)) == 96
+
+
+def test_an_idle_expert_is_not_calibrated_on_first_tokens_alone():
+    choices = torch.zeros(512 * 16, 1, dtype=torch.long)
+    routed = experts.RoutedInputs(choices, torch.ones(choices.shape), torch.ones(len(choices), 8))
+    _, idle = experts._samples(routed, Routing.of(choices, 2))
+    assert len(idle.rows.unique()) == 512 and (idle.rows % 16).all()
 
 
 def test_routers_stay_float_and_are_declared(tmp_path, out):

@@ -49,6 +49,7 @@ class RoutedInputs:
     inputs: Tensor
     original: Tensor | None = None  # the inputs that the original model has
     drift: Tensor | None = None  # what the module's outputs would have to add to the stream
+    weights: Tensor | None = None  # [tokens, 1]: small where the stream is massive after the module
 
 
 class _Column:
@@ -102,10 +103,10 @@ def _mapped(file: IO[bytes], shape: tuple[int, ...], dtype: torch.dtype) -> Tens
     return torch.from_numpy(values).view(dtype).view(shape)
 
 
-def gather_routed(batches: Iterable[Sequence[Tensor]], wide: int, run: Run) -> RoutedInputs:
-    """Each of `batches` is the fields of `RoutedInputs` for its tokens. So many are `wide`."""
+def gather_routed(batches: Iterable[Sequence[Tensor]], further: int, run: Run) -> RoutedInputs:
+    """Each of `batches` is the fields of `RoutedInputs`: the routing, and so many `further`."""
     chunking = run.chunking
-    on_device = [True, True] + [chunking.waits_in_block or chunking.keeps_routed] * wide
+    on_device = [True, True] + [chunking.waits_in_block or chunking.keeps_routed] * further
     columns = [_Column(run, place) for place in on_device]
     for fields in batches:
         for column, rows in zip(columns, fields, strict=True):
@@ -134,7 +135,8 @@ class _Sample:
 def _samples(routed: RoutedInputs, routing: Routing) -> Iterator[_Sample]:
     tokens, width = routed.inputs.shape
     size = min(tokens, _SHARED_SAMPLE)
-    shared = torch.arange(size, device=routing.order.device) * tokens // size
+    # From half a stride on, or it would meet the first token of every row.
+    shared = torch.arange(1, 2 * size, 2, device=routing.order.device) * tokens // (2 * size)
     prior = width / _INPUTS_PER_SHARED_TOKEN
     shared_weights = torch.full((size,), prior / size, device=shared.device)
     shares = routed.shares.float()
@@ -265,12 +267,13 @@ class ExpertsSolver:
         columns = sample.rows.to(routed.inputs.device), sample.emphasis, sample.duty
         for rows, emphasis, duty in zip(*(t.split(size) for t in columns), strict=True):
             inputs = arrive(index, routed.inputs[rows].to(weight.device), False)
-            original = drift = None
+            original = drift = weights = None
             if originals is not None:
                 original = arrive(index, originals[rows].to(weight.device), True) * emphasis
             if drifts is not None:
                 drift = drifts[rows].to(weight.device).mul_(duty)
-            accumulator.add(inputs * emphasis, original, drift)
+                weights = cast(Tensor, routed.weights)[rows].to(weight.device)
+            accumulator.add(inputs * emphasis, original, drift, weights)
         return replace(accumulator.finish(), tokens=sample.worth)
 
     def _solve_stack(

@@ -18,7 +18,7 @@ from saliq.core.world import SINGLE_PROCESS, World
 from saliq.hf.auto_classes import is_encoder_decoder
 from saliq.hf.skeleton import Block
 from saliq.quantization.blocks.experts import ExpertsSolver, gather_routed
-from saliq.quantization.blocks.forward import BlockForward, SolvedLinear
+from saliq.quantization.blocks.forward import BlockForward, ExpertsProjection, SolvedLinear
 from saliq.quantization.blocks.streams import Batch
 from saliq.quantization.memory.chunking import ROUNDING_COPIES
 from saliq.quantization.plan.layers import Plan
@@ -404,15 +404,23 @@ class _BlockSolver:
         exchange(whole, world)
         return whole, bounds
 
-    def _arrivals(self, name: str, gain: float) -> Iterator[list[Tensor]]:
-        """For each batch, the fields of `RoutedInputs`. It has the drift only with a `gain`."""
+    def _arrivals(
+        self, name: str, experts: ExpertsProjection, gain: float
+    ) -> Iterator[list[Tensor]]:
+        """For each batch, the fields of `RoutedInputs`. It has the last two only with a `gain`."""
         for batch in self._forward.visit(self._batches):
             stops = [stop for stop in batch.waiting_at([name])[: self._paused_forward + 1] if stop]
             stops.reverse()  # The forward that is calibrated on comes first.
             if len(stops) > self._paused_forward:
                 fields = [*stops[0].routing, *(stop.inputs for stop in stops)]
-                fields += [cast(Tensor, batch.drift) / gain] if gain else []
-                yield [*map(batch.tokens, fields)]
+                fields = [*map(batch.tokens, fields)]
+                if gain:
+                    added = loud_tokens.sketch(experts(stops[-1].inputs, *stops[-1].routing))
+                    weights = batch.token_weights(gain * batch.tokens(added))
+                    drift = batch.tokens(cast(Tensor, batch.drift)) / gain
+                    fields += [drift, torch.ones_like(drift[:, :1]) if weights is None else weights]
+                    del drift
+                yield fields
                 del fields
             del stops
 
@@ -421,9 +429,9 @@ class _BlockSolver:
         gain = group.stream_gains[group.consumers.index(name)]
         if not self._effort.input_feedback or forward.experts[name].norms_outputs:
             gain = 0.0
-        wide = self._paused_forward + 1 + bool(gain)
-        routed = gather_routed(self._arrivals(name, gain), wide, forward.run)
+        further = self._paused_forward + 1 + 2 * bool(gain)
         experts = forward.experts_projection(name, forward.weights.__getitem__, forward.dtype)
+        routed = gather_routed(self._arrivals(name, experts, gain), further, forward.run)
         schemes = {stack: self._scheme(f"{name}.{stack}") for stack in experts.layout.stacks}
         solver = ExpertsSolver(experts, routed, schemes, self._effort, forward.run)
         producer = group.producer_name
