@@ -12,3 +12,12 @@ def test_bfloat16_products_add_to_a_part_of_a_float32_total():
     expected[8:72, :64] -= (left.double().T @ right.double()).float()
     products.add_product(total[8:72, :64], left.T, right, -1)
     torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_stack_of_bfloat16_products_adds_to_a_float32_total():
+    bands = torch.randn(96, 3, 64, device="cuda").bfloat16().transpose(0, 1)
+    total = torch.randn(3, 64, 64, device="cuda")
+    expected = total + (bands.double().mT @ bands.double()).float()
+    products.add_product(total, bands.mT, bands)
+    torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)

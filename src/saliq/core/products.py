@@ -47,7 +47,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, sign: int = 1) -> None:
     if _widens(left) and left.numel():
-        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=sign, out=total)
+        add = torch.addmm if total.ndim == 2 else torch.baddbmm
+        add(total, left, right, out_dtype=torch.float32, alpha=sign, out=total)
     elif left.dtype != total.dtype or _is_for_onednn(left, right):
         total.add_(product(left, right), alpha=sign)
     elif total.ndim == 3:

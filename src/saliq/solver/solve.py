@@ -109,7 +109,8 @@ def _round(
     """The weight, and any clipping bounds."""
     scaled = scaled.contiguous()
     if hessian is not None:
-        return rounding.round_with_feedback(scaled, hessian, scheme, effort.sweeps), None
+        sweeps = effort.sweeps if scheme.refits_steps else effort.fixed_grid_sweeps
+        return rounding.round_with_feedback(scaled, hessian, scheme, sweeps), None
     if effort.clips:
         return rounding.round_clipped(scaled, statistics.moments, scale, scheme), None
     bounds = effort.clipping_bounds(scaled, statistics.moments, scale, scheme)

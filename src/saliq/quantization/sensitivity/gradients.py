@@ -176,12 +176,13 @@ class GradientMoments:
         energies = torch.linalg.vector_norm(by_row, dim=-1, keepdim=True).square_()
         # A few tokens have most of the energy, and would be all that the moments know of.
         mean = energies.mean(1, keepdim=True).clamp_(min=1e-30)
-        evened = (by_row * ((energies / mean + 1e-3) ** -0.25 / mean.sqrt())).flatten(0, 1)
-        bands = evened.unflatten(1, (len(sums), -1)).transpose(0, 1)
-        if gradient.is_cuda:
+        evened = by_row.new_empty(by_row.shape, dtype=self._forward.dtype)
+        torch.mul(by_row, (energies / mean + 1e-3) ** -0.25 / mean.sqrt(), out=evened)
+        bands = evened.flatten(0, 1).unflatten(1, (len(sums), -1)).transpose(0, 1)
+        if gradient.is_cuda and not torch.version.hip:
             add_product(sums, bands.mT, bands)
             return
-        for total, band in zip(sums, bands.to(self._forward.dtype), strict=True):
+        for total, band in zip(sums, bands, strict=True):
             add_product(total, band.T, band)
 
     def finish(self, effort: Effort) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ class SensitivityMeter:
     """
 
     def __init__(self, forward: BlockForward, scheme: Scheme, effort: Effort) -> None:
-        self._forward, self._scheme, self._effort = forward, scheme, effort
+        self._forward, self._scheme, self._effort = forward, scheme, effort.for_measuring()
         self._members = {
             group: linears
             for group in forward.groups

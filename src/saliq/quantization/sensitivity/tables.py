@@ -83,6 +83,7 @@ def table_statistics(run: Run, table: Head, found: Mapping[str, Tensor]) -> Stat
 def table_sensitivity(run: Run, table: Head, found: Mapping[str, Tensor]) -> float:
     """The KL that it adds for each token, in the plan's `measured_scheme`."""
     rows, statistics = _typical_rows(run, table), table_statistics(run, table, found)
-    solution = solve(rows, statistics, run.plan.measured_scheme, run.plan.effort, None)
+    effort = run.plan.effort.for_measuring()
+    solution = solve(rows, statistics, run.plan.measured_scheme, effort, None)
     miss = rows - solution.quantized.dequantize().T
     return float((statistics.moments @ miss).mul_(miss).sum(0).mean() / 2)

@@ -28,6 +28,7 @@ class Effort:
     # GPTQ's rounding, aimed at the original's outputs. Rows then run through both models.
     input_feedback: bool = False
     sweeps: int = 0  # how often the codes are gone over again after that
+    fixed_grid_sweeps: int = 0  # the same, where steps cannot be refitted in between
     # All later tokens attend to a row's first, so there it counts for this share of the row.
     first_token_share: float = 0.1
 
@@ -55,6 +56,10 @@ class Effort:
         if not self.may_take_one_pass:
             return replace(self, baseline=self.baseline.in_one_pass()) if self.baseline else self
         return replace(self, model_gradients=False, block_gradients=True, fisher_rows=0)
+
+    def for_measuring(self) -> Self:
+        """Refining takes two thirds of the rounding's time, and spares every layer as much."""
+        return replace(self, sweeps=0, fixed_grid_sweeps=0)
 
     def can_fold(self, block: nn.Module, group: ScaleGroup) -> bool:
         """Whether a group that has a producer gets a channel scale."""

@@ -10,6 +10,7 @@ BEST = Effort(
     scales_experts=True,
     input_feedback=True,
     sweeps=4,
+    fixed_grid_sweeps=4,
     output_feedback_turns=16,
     model_gradients=True,
     fisher_rows=128,  # A band's moments need more tokens than a layer's sensitivity does.

@@ -10,6 +10,7 @@ FAST = Effort(
     scales_experts=True,
     input_feedback=True,
     sweeps=1,
+    fixed_grid_sweeps=1,
     output_feedback_turns=6,
     block_gradients=True,
 )

@@ -10,6 +10,7 @@ STANDARD = Effort(
     input_feedback=True,
     first_token_share=0.5,
     sweeps=2,
+    fixed_grid_sweeps=1,
     output_feedback_turns=12,
     model_gradients=True,
     fisher_rows=32,
