@@ -87,6 +87,8 @@ def by_llm_compressor(args, tokenizer, method="gptq"):
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    if args.device == "cpu":  # Its AWQ pins memory, which takes a GPU.
+        torch.Tensor.pin_memory = lambda tensor: tensor
     model, rows = as_stored(args), default_rows(tokenizer)[: args.rows]
     names = {"mxfp4": "MXFP4A16", "fp8": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK"}
     name = names.get(args.scheme, args.scheme.upper())
