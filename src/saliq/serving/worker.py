@@ -100,7 +100,7 @@ class EngineThread:
         now, crowding = time.monotonic(), max(len(self._addresses) / _CROWD, 1)
         letters: list[tuple[Mailbox, Letter]] = []
         written = 0
-        for request, outcome in events:
+        for place, (request, outcome) in enumerate(events):
             if request.is_cancelled:
                 continue
             address = self._addresses[request]
@@ -114,7 +114,9 @@ class EngineThread:
             is_last = isinstance(outcome, Exception) or outcome.reply is not None
             if is_last or now >= address.next_post:
                 outputs, address.unposted = address.unposted, []
-                address.next_post = now + _POSTING_SECONDS * crowding
+                # Replies that begin together must not stay in step: a GPU would wait for the burst.
+                share = 1 if address.next_post else (place + 1) / len(events)
+                address.next_post = now + share * _POSTING_SECONDS * crowding
                 runs = [outputs] if crowding > 1 and outputs else [[one] for one in outputs]
                 letters += [(address.mailbox, (address.index, run)) for run in runs]
             if isinstance(outcome, Exception):
