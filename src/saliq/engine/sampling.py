@@ -43,7 +43,7 @@ _ALLOWED: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 # A running sum over a whole vocabulary is slow, so a block is drawn first, and then a token in it.
-_BLOCK = 256
+_BLOCK, _NARROWEST_BLOCK = 256, 32
 # Trying again costs a GPU more than a few spare draws do.
 _DRAWS_AT_ONCE = {"cpu": 1, "cuda": 4}
 NO_TOKEN, _REJECTED = -1, -2
@@ -253,7 +253,8 @@ class Choice:
 
     def __init__(self, samplers: Sequence[Sampler], logits: Tensor) -> None:
         self.order, self._draws = _begun(samplers, logits)
-        drawn = torch.cat([one.tokens for one in self._draws])
+        first, *others = (one.tokens for one in self._draws)
+        drawn = torch.cat([first, *others]) if others else first
         self.on_device, self._on_host = drawn.clamp(min=0), drawn.to("cpu", non_blocking=True)
         self._arrival = None
         if drawn.is_cuda:
@@ -303,8 +304,8 @@ class Draw:
 def draw(scores: Tensor, filters: Filters | None, randoms: Sequence[Random]) -> Draw:
     """With no filters, the likeliest."""
     if filters is None:
-        highest, tokens = scores.max(-1)
-        return Draw(tokens.where(highest.isfinite(), NO_TOKEN))
+        highest, tokens = _highest(scores)
+        return Draw(tokens.masked_fill_((highest - highest).isnan(), NO_TOKEN))
     if filters.top_k:
         scores, tokens = scores.topk(min(filters.top_k, scores.shape[1]))
         weights = weights_of(scores, filters)
@@ -315,6 +316,16 @@ def draw(scores: Tensor, filters: Filters | None, randoms: Sequence[Random]) -> 
     weights = weights_of(scores, filters)
     spare = -weights.shape[1] % _BLOCK
     return _within(pad(weights, (0, spare)) if spare else weights, filters.top_p, randoms)
+
+
+def _highest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`scores.max(-1)`, in which a GPU would leave each row to one multiprocessor."""
+    width = math.gcd(scores.shape[1], _BLOCK)
+    if scores.is_cpu or width < _NARROWEST_BLOCK:
+        return scores.max(-1)
+    peaks, places = scores.unflatten(1, (-1, width)).max(-1)
+    highest, blocks = peaks.max(-1)
+    return highest, places.gather(1, blocks[:, None])[:, 0].add_(blocks, alpha=width)
 
 
 def weights_of(scores: Tensor, filters: Filters) -> Tensor:
