@@ -96,3 +96,12 @@ def test_bytes_of_sentencepiece_tokens():
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
     spell = TokenBytes(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
     assert [spell(token) for token in (1, 2, 99)] == [" é".encode(), b"\xf0", b""]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("words", [128256, 151936, 50257])
+def test_a_gpu_takes_the_first_of_the_likeliest_tokens(words):
+    scores = torch.randn(6, words).bfloat16().float().clamp_(max=3.5)
+    scores[0, -1], scores[1, 777], scores[2, 777], scores[3] = 4, torch.nan, torch.inf, -torch.inf
+    expected = [words - 1, -1, -1, -1, *scores[4:].argmax(-1).tolist()]
+    assert draw(scores.cuda(), None, []).tokens.tolist() == expected

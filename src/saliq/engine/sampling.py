@@ -4,6 +4,7 @@ Top-p needs no sorting: a token is drawn from all of them, and kept if those tha
 have less than that share. This is rejection sampling, as in FlashInfer (Xing and others, 2025).
 """
 
+import functools
 import math
 import random
 from collections import defaultdict
@@ -254,11 +255,9 @@ class Choice:
     def __init__(self, samplers: Sequence[Sampler], logits: Tensor) -> None:
         self.order, self._draws = _begun(samplers, logits)
         first, *others = (one.tokens for one in self._draws)
-        drawn = torch.cat([first, *others]) if others else first
-        self.on_device, self._on_host = drawn.clamp(min=0), drawn.to("cpu", non_blocking=True)
-        self._arrival = None
-        if drawn.is_cuda:
-            self._arrival = torch.cuda.current_stream(drawn.device).record_event()
+        self._drawn = drawn = torch.cat([first, *others]) if others else first
+        self._on_host, self._arrival = _fetched(drawn) if drawn.is_cuda else (drawn.cpu(), None)
+        self.on_device = drawn.clamp(min=0)
 
     def tokens(self) -> list[tuple[int | None, bool]]:
         """`None` where the logits are not numbers; and whether `on_device` had another."""
@@ -272,6 +271,19 @@ class Choice:
             (None if token == NO_TOKEN else token, token != first)
             for _, token, first in sorted(zip(self.order, found, drawn, strict=True))
         ]
+
+
+@functools.cache
+def _fetching_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _fetched(tokens: Tensor) -> tuple[Tensor, torch.cuda.Event]:
+    """Beside the next pass, which need not wait for it. `tokens` must live until the event."""
+    stream = _fetching_stream(tokens.device)
+    stream.wait_stream(torch.cuda.current_stream(tokens.device))
+    with torch.cuda.stream(stream):
+        return tokens.to("cpu", non_blocking=True), stream.record_event()
 
 
 def _begun(samplers: Sequence[Sampler], logits: Tensor) -> tuple[list[int], list["Draw"]]:
