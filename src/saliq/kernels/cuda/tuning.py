@@ -70,7 +70,10 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
             break
         warps *= 2
     # A third stage pays where it is filled while the kernel before still runs.
-    tiling = Mma(rows, strips, warps, 3 if chip.is_hopper and load <= 1 else 2)
+    stages = 3 if chip.is_hopper and load <= 1 else 2
+    if stages == 3 and rows == 1 and load <= 0.5 and spec.chunks == 4 * warps:
+        stages = 4  # Nothing is then left to fetch.
+    tiling = Mma(rows, strips, warps, stages)
     while not _fits(tiling, spec, chip):
         tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
     return tiling

@@ -5,6 +5,7 @@ Prompts attend in tiles, as in FlashAttention-2 (Dao, 2023), and a lone token's 
 split among programs, as in Flash-Decoding (Dao, Haziza, Massa and Sizov, 2023).
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,8 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 _PLAIN, _FP8, _FP8_BY_BITS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 # The least that a tensor core multiplies.
 _LEAST = 16
+# With one warp each, these would leave most of a chip idle.
+_FEW_PROGRAMS = 256
 # Each would otherwise cost another compilation for some of its values.
 VARYING: dict[str, Any] = {
     "do_not_specialize": ["rows", "place", "kv_group", "kv_groups", "window"],
@@ -369,12 +372,16 @@ class Tiling(NamedTuple):
 
 
 # Looking up a page takes as many stages as loading it, so five keep two blocks in flight.
-def tiling_alone(chip: Chip, group: int, head_bytes: int) -> Tiling:
+def tiling_alone(chip: Chip, group: int, head_bytes: int, splits: int, programs: int) -> Tiling:
     height = padded_size(group)
     block = min(max((1 << 13) // head_bytes, _LEAST), 64)
-    if chip.is_roomy:  # Where its sums fit one warp's registers, that spares all waiting.
-        return Tiling(height, block, 1 if height * head_bytes <= 1 << 12 else 4, 5)
-    return Tiling(height, block, 4, 3)
+    if not chip.is_roomy:
+        return Tiling(height, block, 4, 3)
+    if height * head_bytes > 1 << 12:
+        return Tiling(height, block, 4, 5)
+    if programs > _FEW_PROGRAMS:  # Its sums fit one warp's registers, which spares all waiting.
+        return Tiling(height, block, 1, 5)
+    return Tiling(height, min(2 * block, 64), 4, 5 if splits <= 2 else 3)
 
 
 def tiling_together(chip: Chip, head_bytes: int) -> Tiling:
@@ -415,9 +422,11 @@ def attend(
             size = (rows.alone * heads.num_heads * splits, width)
             parts = qkv.new_empty(size, dtype=torch.float32)
             masses = parts.new_empty((len(parts), 2))
-        _attend_alone[rows.alone, heads.num_kv_heads, splits](
+        grid = rows.alone, heads.num_kv_heads, splits
+        tiling = tiling_alone(chip, group, head_bytes, splits, math.prod(grid))
+        _attend_alone[grid](
             *tokens, *places, *scoring, parts, masses, turned, *sizes, heads.softcap,
-            **tiling_alone(chip, group, head_bytes)._asdict(), **chip.options,
+            **tiling._asdict(), **chip.options,
         )  # fmt: skip
         if splits > 1:
             combine[heads.num_heads, rows.alone](
