@@ -23,7 +23,7 @@ def panel(left, title, bars, form):
 
 
 def chart():
-    scores, serving = table("error-135m"), read("serving-8b-h200")
+    scores, serving = table("error-135m"), read("serving-8b-h100")
     errors = {"saliq": table("efforts").cell("saliq", "WikiText-2")}
     errors |= {name: scores.cell(label, "WikiText-2") for name, label in ERRORS.items()}
     speeds = {

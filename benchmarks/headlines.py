@@ -4,12 +4,12 @@ from benchmarks.result_files import SERVERS, read, table
 
 PAGE = "docs/benchmarks.md"
 HEADLINE_TRAFFIC = {
-    "1 client": ("8b", "one"),
-    "16 clients, prompts of 1,024 tokens": ("8b", "chat-16"),
-    "64 such clients": ("8b", "chat-64"),
-    "256 such clients": ("8b", "chat-256"),
-    "a prompt of 30,000 tokens": ("8b", "long-30k"),
-    "a mixture (30B-A3B) to 16 clients": ("30b-a3b", "chat-16"),
+    "1 client": ("8b-h100", "one"),
+    "16 clients, prompts of 1,024 tokens": ("8b-h100", "chat-16"),
+    "64 such clients": ("8b-h100", "chat-64"),
+    "256 such clients": ("8b-h100", "chat-256"),
+    "a prompt of 30,000 tokens": ("8b-h100", "long-30k"),
+    "a mixture (30B-A3B) to 16 clients": ("30b-a3b-h200", "chat-16"),
 }
 
 
@@ -32,22 +32,22 @@ def _error():
 
 
 def _block():
-    ours, others = table("quantize-gpu-schemes"), table("quantize-gpu-blocks")
+    ours, others = table("quantize-gpu-mixes"), table("quantize-gpu-blocks")
     if not ours.hardware.endswith(gpu := others.cell("AutoAWQ", "GPU")):
         raise ValueError("A headline compares tools on the same GPU.")
     return [
         f"[Quantizing]({PAGE}#time-on-a-gpu) an 8B block, {gpu}",
-        f"{ours.cell('None: int4', 'Both')} s for 128 rows",
+        f"{ours.cell('int4', 'Both')} s for 128 rows",
         f"{others.cell('AutoAWQ', '8B')} s for {others.cell('AutoAWQ', 'Rows')} rows, AutoAWQ",
     ]
 
 
 def _serving():
     for label, (model, key) in HEADLINE_TRAFFIC.items():
-        result = read(f"serving-{model}-h200")
+        result = read(f"serving-{model}")
         ours, theirs = (result["traffic"][key][server]["tokens/s"] for server in SERVERS)
         ahead = " **(ahead)**" if theirs > ours else ""
-        what = f"[Serving]({PAGE}#serving-beside-vllm), H200: {label}"
+        what = f"[Serving]({PAGE}#serving-beside-vllm), {result['gpu'].split()[-1]}: {label}"
         yield [what, f"{ours:,.0f} tokens/s", f"{theirs:,.0f} vLLM{ahead}"]
 
 
