@@ -19,7 +19,7 @@ def first_command():
         times.cell(run, "CPU seconds") / 60 for run in ("saliq", "saliq, `--effort fast`")
     )
     return (
-        f"That `quantize` takes [about {usual:.0f} minutes]({PAGE}#error) on one recent core, or "
+        f"That `quantize` takes [about {usual:.0f} minutes]({PAGE}#error) on one core, or "
         f"{fast:.0f} with `--effort fast`."
     )
 

@@ -256,7 +256,7 @@ class Choice:
         self.order, self._draws = _begun(samplers, logits)
         first, *others = (one.tokens for one in self._draws)
         self._drawn = drawn = torch.cat([first, *others]) if others else first
-        self._on_host, self._arrival = _fetched(drawn) if drawn.is_cuda else (drawn.cpu(), None)
+        self._on_host, self._arrival = _fetched(drawn)
         self.on_device = drawn.clamp(min=0)
 
     def tokens(self) -> list[tuple[int | None, bool]]:
@@ -278,8 +278,10 @@ def _fetching_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _fetched(tokens: Tensor) -> tuple[Tensor, torch.cuda.Event]:
+def _fetched(tokens: Tensor) -> tuple[Tensor, torch.cuda.Event | None]:
     """Beside the next pass, which need not wait for it. `tokens` must live until the event."""
+    if not tokens.is_cuda:
+        return tokens.cpu(), None
     stream = _fetching_stream(tokens.device)
     stream.wait_stream(torch.cuda.current_stream(tokens.device))
     with torch.cuda.stream(stream):
