@@ -21,3 +21,10 @@ def test_a_stack_of_bfloat16_products_adds_to_a_float32_total():
     expected = total + (bands.double().mT @ bands.double()).float()
     products.add_product(total, bands.mT, bands)
     torch.testing.assert_close(total, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_stack_adds_as_its_matrices_do_where_products_are_not_widened():
+    bands = torch.randint(-2, 3, (24, 3, 16)).bfloat16().transpose(0, 1)
+    total = torch.ones(3, 16, 16)
+    products.add_product(total, bands.mT, bands)
+    assert torch.equal(total, 1 + bands.float().mT @ bands.float())

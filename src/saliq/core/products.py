@@ -37,7 +37,7 @@ def operand_dtype(device: torch.device) -> torch.dtype:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """Float32 operands may be stacks of matrices."""
+    """Operands may be stacks of matrices, unless `_widens` holds for them."""
     if _is_for_onednn(left, right):
         return onednn_product(left, right)
     if _widens(left):

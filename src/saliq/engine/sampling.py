@@ -255,9 +255,10 @@ class Choice:
     def __init__(self, samplers: Sequence[Sampler], logits: Tensor) -> None:
         self.order, self._draws = _begun(samplers, logits)
         first, *others = (one.tokens for one in self._draws)
-        self._drawn = drawn = torch.cat([first, *others]) if others else first
-        self._on_host, self._arrival = _fetched(drawn)
-        self.on_device = drawn.clamp(min=0)
+        # Kept, since another stream reads it.
+        self._drawn = torch.cat([first, *others]) if others else first
+        self._on_host, self._arrival = _fetched(self._drawn)
+        self.on_device = self._drawn.clamp(min=0)
 
     def tokens(self) -> list[tuple[int | None, bool]]:
         """`None` where the logits are not numbers; and whether `on_device` had another."""
@@ -319,6 +320,7 @@ def draw(scores: Tensor, filters: Filters | None, randoms: Sequence[Random]) -> 
     """With no filters, the likeliest."""
     if filters is None:
         highest, tokens = _highest(scores)
+        # This is `~isfinite`, in fewer kernels.
         return Draw(tokens.masked_fill_((highest - highest).isnan(), NO_TOKEN))
     if filters.top_k:
         scores, tokens = scores.topk(min(filters.top_k, scores.shape[1]))

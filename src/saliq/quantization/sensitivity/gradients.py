@@ -179,7 +179,7 @@ class GradientMoments:
         evened = by_row.new_empty(by_row.shape, dtype=self._forward.dtype)
         torch.mul(by_row, (energies / mean + 1e-3) ** -0.25 / mean.sqrt(), out=evened)
         bands = evened.flatten(0, 1).unflatten(1, (len(sums), -1)).transpose(0, 1)
-        if gradient.is_cuda and not torch.version.hip:
+        if gradient.is_cuda:
             add_product(sums, bands.mT, bands)
             return
         for total, band in zip(sums, bands, strict=True):
