@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -125,9 +125,18 @@ class PackedCheckpoint(Contents):
     def parts(self, layer: str) -> Parts:
         return self._parts[layer]
 
-    def read(self, layer: str, device: torch.device | str = "cpu") -> QuantizedWeight:
-        stored = self._stored(layer)
-        return self.decode(layer, {part: t.to(device, copy=True) for part, t in stored.items()})
+    def read(self, layer: str) -> QuantizedWeight:
+        return self.read_onto([layer], torch.device("cpu"))[0]
+
+    def read_onto(self, layers: Sequence[str], device: torch.device) -> list[QuantizedWeight]:
+        """All are copied before any is decoded, since a copy waits for a GPU's earlier work."""
+        stored = self._stored(layers)
+        moved = [{part: t.to(device, copy=True) for part, t in own.items()} for own in stored]
+        weights = []
+        for layer, on_host, tensors in zip(layers, stored, moved, strict=True):
+            with self._reading(layer, on_host):
+                weights.append(self.layout_of(layer).decode(tensors, self.schemes[layer]))
+        return weights
 
     def decode(self, layer: str, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
         with self._reading(layer, tensors):
@@ -135,20 +144,21 @@ class PackedCheckpoint(Contents):
 
     def read_grid(self, layer: str) -> tuple[Tensor, Tensor]:
         """A layer's steps and zero points."""
-        tensors = self._stored(layer)
+        [tensors] = self._stored([layer])
         with self._reading(layer, tensors):
             return self.layout_of(layer).decode_grid(tensors, self.schemes[layer])
 
     def read_encoded(self, layer: str) -> dict[str, Tensor]:
         """A layer's tensors as they are stored, once its grid has been checked."""
-        tensors = self._stored(layer)
+        [tensors] = self._stored([layer])
         with self._reading(layer, tensors):
             self.layout_of(layer).decode_grid(tensors, self.schemes[layer])
         return tensors
 
-    def _stored(self, layer: str) -> dict[str, Tensor]:
-        stored = self.checkpoint.read(f"{layer}.{part}" for part in self._parts[layer])
-        return {part: stored[f"{layer}.{part}"] for part in self._parts[layer]}
+    def _stored(self, layers: Sequence[str]) -> list[dict[str, Tensor]]:
+        keys = [{part: f"{layer}.{part}" for part in self._parts[layer]} for layer in layers]
+        stored = self.checkpoint.read(key for own in keys for key in own.values())
+        return [{part: stored[key] for part, key in own.items()} for own in keys]
 
     @contextmanager
     def _reading(self, layer: str, tensors: Mapping[str, Tensor]) -> Iterator[None]:

@@ -75,6 +75,11 @@ def free_memory_by_device() -> dict[int | str, int]:
     return get_max_memory()
 
 
+def skip_initializing(module: nn.Module) -> None:
+    """Even on the meta device that is slow, for the many thousand layers of a mixture."""
+    vars(module)["_is_hf_initialized"] = True
+
+
 def ignore_unexpected_keys(model: PreTrainedModel, pattern: str) -> None:
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     model._keys_to_ignore_on_load_unexpected = {*ignored, pattern}

@@ -158,8 +158,10 @@ class KernelLinear(QuantizedLinear):
     def hold(
         self, weight: QuantizedWeight, device: torch.device, store: Store | None = None
     ) -> None:
-        packed, self._global_scale = kernels.prepare(weight, device), weight.global_scale
-        self.rounds_inputs = weight.inputs is not None
+        self._keep(kernels.prepare(weight, device), weight.global_scale, store)
+
+    def _keep(self, packed: kernels.KernelWeight, global_scale: float, store: Store | None) -> None:
+        self._global_scale, self.rounds_inputs = global_scale, packed.inputs is not None
         self._device, self.offloaded = packed.tensors[0].device, store is not None
         self.adopt(replace(packed, tensors=tuple(store(packed.tensors))) if store else packed)
 
@@ -190,6 +192,16 @@ class KernelLinear(QuantizedLinear):
 
 class PackedLinear(KernelLinear):
     """It is only the product, so `packed` may be multiplied by, or joined, in its place."""
+
+    @staticmethod
+    def hold_together(
+        layers: Sequence[Any], weights: Sequence[QuantizedWeight], device: torch.device
+    ) -> None:
+        """Packs once for all. The weights are of one scheme and shape, and fill their panels."""
+        packed, outputs = kernels.prepare(QuantizedWeight.joined(weights), device), 0
+        for layer, weight in zip(layers, weights, strict=True):
+            start, outputs = outputs, outputs + weight.out_features
+            layer._keep(packed.outputs(start, outputs), weight.global_scale, None)
 
 
 class ReorderedLinear(KernelLinear):

@@ -1,10 +1,12 @@
 """Putting a checkpoint's packed tensors in place of a model's linear layers and experts."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -20,10 +22,11 @@ from saliq.formats.vllm_names import leaf
 from saliq.hf.batched_experts import expert_lists, list_experts_as_stored
 from saliq.hf.cache_hooks import caching_attentions
 from saliq.hf.experts import DOWN, Experts
-from saliq.hf.internals import ignore_unexpected_keys
+from saliq.hf.internals import ignore_unexpected_keys, skip_initializing
 from saliq.hf.linears import is_linear, linear_shape
 from saliq.hf.pretrained import Edit
 from saliq.hf.stored_modules import ExpertPlace, locate_experts, locate_modules
+from saliq.kernels.layouts import PANEL
 from saliq.layers.activations import (
     ScaledActivation,
     fold_activation_scales,
@@ -32,7 +35,7 @@ from saliq.layers.activations import (
 from saliq.layers.blocks import BlockLinear
 from saliq.layers.embedding import emptied
 from saliq.layers.expanding import ExpandingLinear
-from saliq.layers.experts import PackedExperts
+from saliq.layers.experts import GROUPED_DEVICES, PackedExperts
 from saliq.layers.fp8_cache import round_cache, stop_rounding
 from saliq.layers.linear import (
     MARKER,
@@ -52,6 +55,9 @@ from saliq.schemes.base import Scheme
 from saliq.schemes.ggml import GgmlScheme
 from saliq.schemes.weight import QuantizedWeight
 
+# Of experts that are packed at once. One layer of a dense 8B has as many.
+_BATCH_WEIGHTS = 1 << 25
+
 
 class Packing(Edit):
     """transformers loads the float tensors around empty packed layers, which are filled last."""
@@ -61,6 +67,7 @@ class Packing(Edit):
         self._source = source
         self._device = device
         self._stored_names: dict[str, str] = {}  # of the packed layers, by name in the model
+        self._owners: dict[str, str] = {}  # the module of experts that a layer is in
 
     def before_loading(self, model: PreTrainedModel) -> None:
         layers = self._source.layers
@@ -96,24 +103,21 @@ class Packing(Edit):
         return sum(info.bytes for info in self._source.parts(self._stored_names[layer]).values())
 
     def after_loading(self, model: PreTrainedModel) -> None:
-        """Repacks one layer at a time, so that no weight is held twice for long."""
+        """Repacks a little at a time, so that no weight is held twice for long."""
         offload = Offload(model)
         offload.materialize()
         declaration = Declaration(model.config, self._stored_names)
         forms = saved_forms(model, self._source)
-        last_layers = self._last_layers_for_host(model)
-        for name, stored_name in self._stored_names.items():
-            layer = model.get_submodule(name)
-            assert isinstance(layer, PackedModule)
-            device = self._device or layer.get_buffer(MARKER).device
-            weight = self._source.read(stored_name, device)
-            if isinstance(layer, KernelLinear):
-                weight = with_narrow_steps(weight, stored_name)
-            layer.hold(weight, device, offload.store(name))
-            layer.saved_as = forms[stored_name]
-            layer.on_unpack = partial(declaration.strike, name)
-            if name in last_layers:
-                last_layers[name].keep_in_host()
+        for_host = self._experts_for_host(model)
+        for owner, names in groupby(self._stored_names, lambda name: self._owners.get(name, name)):
+            layers: dict[str, Any] = {name: model.get_submodule(name) for name in names}
+            for batch in self._batches(layers, offload):
+                self._fill({name: layers[name] for name in batch}, offload)
+            for name, layer in layers.items():
+                layer.saved_as = forms[self._stored_names[name]]
+                layer.on_unpack = partial(declaration.strike, name)
+            if owner in for_host:
+                for_host[owner].keep_in_host()
         if self._source.has_fp8_cache:
             self._round_caches(model)
         torch_compat.add_state_dict_hook(model, fold_when_saved_as_float)
@@ -121,15 +125,44 @@ class Packing(Edit):
             check_when_saved(model)
         watch_for_adapters(model, self._source.location.root)
 
-    def _last_layers_for_host(self, model: PreTrainedModel) -> dict[str, Any]:
-        """The modules of experts that the GPU has no room for, by the layer that completes each."""
+    def _device_of(self, layer: nn.Module) -> torch.device:
+        return self._device or layer.get_buffer(MARKER).device
+
+    def _batches(self, layers: Mapping[str, Any], offload: Offload) -> Iterator[list[str]]:
+        """A GPU packs a small layer in less time than the host takes to ask for it."""
+        alike: dict[Any, list[str]] = defaultdict(list)
+        for name, layer in layers.items():
+            stored_name, device = self._stored_names[name], self._device_of(layer)
+            is_plain = type(layer) is PackedLinear and layer.out_features % PANEL == 0
+            if is_plain and device.type in GROUPED_DEVICES and offload.store(name) is None:
+                types = (info.dtype for info in self._source.parts(stored_name).values())
+                size = layer.out_features, layer.in_features
+                alike[size, device, self._source.schemes[stored_name], *types].append(name)
+            else:
+                yield [name]
+        for (size, *_), names in alike.items():
+            count = max(_BATCH_WEIGHTS // math.prod(size), 1)
+            yield from (names[start : start + count] for start in range(0, len(names), count))
+
+    def _fill(self, layers: Mapping[str, Any], offload: Offload) -> None:
+        first, stored_names = next(iter(layers.values())), [self._stored_names[n] for n in layers]
+        device = self._device_of(first)
+        weights = self._source.read_onto(stored_names, device)
+        if isinstance(first, KernelLinear):
+            weights = list(map(with_narrow_steps, weights, stored_names))
+        if len(weights) > 1 and len({weight.steps.dtype for weight in weights}) == 1:
+            PackedLinear.hold_together(list(layers.values()), weights, device)
+            return
+        for (name, layer), weight in zip(layers.items(), weights, strict=True):
+            layer.hold(weight, device, offload.store(name))
+
+    def _experts_for_host(self, model: PreTrainedModel) -> dict[str, Any]:
+        """The modules of experts that the GPU has no room for, by name."""
         if self._device is None or self._device.type != "cuda":
             return {}
         sizes = {name: self.reserved_bytes(f"{name}.{MARKER}") or 0 for name in self._stored_names}
-        # An expert's layer is named `module.index.projection`.
-        last = {name.rsplit(".", 2)[0]: name for name in self._stored_names}
         chosen = experts_for_host(model, sizes, self._device)
-        return {last[name]: model.get_submodule(name) for name in chosen}
+        return {name: model.get_submodule(name) for name in chosen}
 
     def _round_caches(self, model: PreTrainedModel) -> None:
         source, attentions = self._source, caching_attentions(model)
@@ -165,6 +198,8 @@ class Packing(Edit):
             size[1], size[0], bias if isinstance(bias, nn.Parameter) else None, like.dtype
         )
         self._reserve(layer, name, stored_name)
+        if layer.bias is None:
+            skip_initializing(layer)
         return layer
 
     def _empty_embeddings(
@@ -209,6 +244,7 @@ class Packing(Edit):
                 for i in range(layout.count)
             ]
             model.set_submodule(name, PackedExperts(layout, leaves, experts))
+            self._owners |= {f"{name}.{i}.{leaves[role]}": name for i, role in found}
 
     def _check_experts(
         self, name: str, layout: Experts, found: Mapping[tuple[int, str], str]
