@@ -36,8 +36,8 @@ from saliq import kernels
 from saliq.formats import awq_gemm, bitstream
 from saliq.kernels import dequant_matmul
 from saliq.kernels.choice import choose_expand
+from saliq.kernels.cuda import building, tuning
 from saliq.kernels.cuda import products as cuda_products
-from saliq.kernels.cuda import tuning
 from saliq.kernels.cuda.tilings import Chip
 from saliq.kernels.spec import MatmulSpec
 
@@ -65,7 +65,7 @@ def ampere_chip():
 def product_on(chip, spec, tiling):
     macros = tiling.macros(spec) | getattr(chip, "macros", {})
     with (
-        mock.patch.object(cuda_products, "chip_of", lambda _: chip),
+        mock.patch.object(building, "chip_of", lambda _: chip),
         mock.patch.object(type(tiling), "macros", lambda *_: macros),
     ):
         return cuda_products.product(spec, tiling)

@@ -27,7 +27,7 @@ from saliq import kernels
 from saliq.core.cuda import compiler
 from saliq.core.errors import VariantError
 from saliq.evaluation.kernel_check import random_weight
-from saliq.kernels.cuda import products, tuning
+from saliq.kernels.cuda import building, tuning
 from saliq.kernels.cuda.tilings import Mma
 from saliq.kernels.spec import Fusion, MatmulSpec
 
@@ -49,7 +49,7 @@ def choices(spec, chip):
         found += tuning.tiled_choices(spec, chip) if rows > 8 else []
     elif rows > 8 or (spec.experts and not spec.repeats):
         found = found[: len(found) * (not tuning.suits_bytes(spec, chip))]
-        found += tuning.wgmma_choices(spec, chip, tuning.suits_bytes(spec, chip))
+        found += tuning.wgmma_choices(spec, chip)
     most = 1 if rows > 512 else 8
     return [t for t in found if tuning._fits(t, spec, chip) and getattr(t, "split", 1) <= most]
 
@@ -122,7 +122,7 @@ def build_ahead(cases, chip):
     sources = {
         (
             tiling.name,
-            products.source_of(tiling.name, tiling.macros(spec) | getattr(chip, "macros", {})),
+            building.source_of(tiling.name, tiling.macros(spec) | getattr(chip, "macros", {})),
         )
         for spec, _ in cases
         for tiling in choices(spec, chip)
@@ -166,7 +166,7 @@ def main():
     parser.add_argument("--experts", action="store_true")
     parser.add_argument("--build-only", action="store_true")
     options = parser.parse_args()
-    chip = ampere_chip() if options.ampere else products.chip_of(CUDA)
+    chip = ampere_chip() if options.ampere else building.chip_of(CUDA)
     with torch.cuda.stream(torch.cuda.Stream()), options.output.open("a") as file:
         separator = torch.zeros(1, device=CUDA).neg_
         separator()

@@ -19,7 +19,7 @@ from vision_pictures import CALIBRATION, EVALUATION, photographs, unsplit_model
 from saliq.core.devices import resolve_device
 from saliq.core.replaying import Replayed
 from saliq.engine.prompt import Prompter
-from saliq.runtime.int8_tower import use_kernels
+from saliq.runtime.int8_tower import through_fused_layers, use_kernels
 from saliq.runtime.loading import SavedModel
 from saliq.vision.drawn import drawn_picture
 from saliq.vision.images import read_image
@@ -82,9 +82,10 @@ def measure_speed(device):
     ints = copy.deepcopy(floats)
     to_int8(ints)
     runs = {str(dtype): lambda x: floats(x)[0], "w8a8 in PyTorch": lambda x: ints(x)[0]}
-    if on_gpu:  # A loaded int8 tower runs on the kernels, replayed.
+    if on_gpu:  # A loaded int8 tower runs fused and replayed.
         use_kernels(packed := copy.deepcopy(ints), dtype)
         runs["w8a8 on the kernels"] = lambda x: packed(x)[0]
+        runs["w8a8 fused"] = lambda x: through_fused_layers(packed, x, layers)
         runs |= {f"{name}, replayed": Replayed(run, ints) for name, run in runs.items()}
     for tiles in (1, 8) if on_gpu else (1,):
         hidden = torch.randn(tiles, 1024, 1152, device=device, dtype=dtype)

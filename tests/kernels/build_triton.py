@@ -27,8 +27,8 @@ def build(kernel, pointers=(), chip=90, num_warps=4, **constants):
 INTEGERS = {"divisors": None, "IS_FLOAT": False, "SPAN": 128, "STEP_BYTES": 2}
 build(matmul._expand, BITS=3, BFLOAT_STEPS=True, **INTEGERS)
 build(matmul._expand, BITS=4, IS_FLOAT=True, SPAN=16, STEP_BYTES=1, BFLOAT_STEPS=False)
-build(rounding._round, {"out": "*fp8e4nv"}, KIND=1, GROUPS=1, GROUP=512, OVERLAPS=True)
-build(rounding._round, row_steps=None, KIND=2, GROUPS=8, GROUP=16, OVERLAPS=False)
+build(rounding._round, KIND=1, GROUPS=1, GROUP=512, OVERLAPS=True)
+build(rounding._round, KIND=2, GROUPS=8, GROUP=16, OVERLAPS=False)
 
 for chip, dtype, kind in (75, torch.float16, "*fp16"), (90, torch.bfloat16, "*bf16"):
     tensors = ("wide", "narrow", "out", "convolution", "log_rates", "step_biases", "gains")

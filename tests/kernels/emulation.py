@@ -1,5 +1,6 @@
-"""Runs the `mma.sync` kernels on a CPU, from their own source and through their own launcher."""
+"""Runs all CUDA kernels but Hopper's on a CPU, from their own source and launchers."""
 
+import contextlib
 import ctypes
 import platform
 import shutil
@@ -11,7 +12,7 @@ from unittest import mock
 import pytest
 
 from saliq.core.cuda import compiler
-from saliq.kernels.cuda import products
+from saliq.kernels.cuda import building
 from saliq.kernels.cuda.tilings import Chip
 
 CHIP = Chip((8, 0), 4, 166912)
@@ -27,9 +28,8 @@ class _Function:
     registers = 255
 
     def __init__(self, folder, name, macros):
-        own = Path(products.__file__).parent
-        files = [own / file for file in (*products._HEADERS, f"{name}.cu")]
-        files[1] = Path(__file__).parent / "emulated" / "instructions.h"
+        files, emulated = building.files_of(name), Path(__file__).parent / "emulated"
+        files = [files[0], emulated / "instructions.h", *files[2:], emulated / "launch.h"]
         source = compiler.with_macros(_BUILT_IN | macros | {"KERNEL": f"saliq_{name}"}, *files)
         path = folder / f"{hash(source)}.so"
         flags = "-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-xc++", "-"
@@ -45,12 +45,14 @@ class _Function:
         return launch
 
 
-def product(spec, tiling, folder):
+@contextlib.contextmanager
+def emulated(folder):
+    """Kernels that are built meanwhile run on the CPU."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("needs g++ on x86 Linux")
 
     def function(name, _device, *macros):
         return _Function(folder, name, dict(macros))
 
-    with mock.patch.multiple(products, chip_of=lambda _: CHIP, _function=function):
-        return products.product(spec, tiling)
+    with mock.patch.multiple(building, chip_of=lambda _: CHIP, function=function):
+        yield

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from saliq import kernels
-from saliq.kernels.cuda import products
+from saliq.kernels.cuda import building, products
 from saliq.kernels.cuda.tilings import Mma, Tiled, Wgmma
 from saliq.kernels.spec import MatmulSpec
 
@@ -29,12 +29,14 @@ TILINGS = [
     Wgmma(128, 2, 2, 2, 1, stages=3),
     Wgmma(160, 2, 1, 4, 1, split=3, stages=3),
     Wgmma(256, 2, 1, 4, 1, stages=2),
+    Wgmma(256, 2, 1, 4, 1, stages=3, abreast=2),
+    Wgmma(128, 2, 1, 4, 1, split=2, stages=3, abreast=2),
 ]
 each_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: "-".join(map(str, t)))
 
 
 def build(packed, rows, dtype, tiling, experts=0):
-    chip = products.chip_of(CUDA)
+    chip = building.chip_of(CUDA)
     if isinstance(tiling, Wgmma) and not chip.is_hopper:
         pytest.skip("needs Hopper")
     spec = MatmulSpec.of(packed, rows, dtype, experts)

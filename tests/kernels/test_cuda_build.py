@@ -9,7 +9,7 @@ import torch
 
 from saliq.core.cuda import compiler
 from saliq.core.errors import VariantError
-from saliq.kernels.cuda import products, tuning
+from saliq.kernels.cuda import building, rounding, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
 from saliq.kernels.records import LAYOUTS
 from saliq.kernels.spec import Fusion, MatmulSpec
@@ -48,7 +48,7 @@ def cache(tmp_path, monkeypatch):
 
 def built(spec, chip):
     tiling = tuning.best(spec, chip)
-    source = products.source_of(tiling.name, tiling.macros(spec))
+    source = building.source_of(tiling.name, tiling.macros(spec))
     return compiler.machine_code(tiling.name, source, chip.architecture)
 
 
@@ -96,7 +96,7 @@ def test_registers_hold_everything(cache, name):
     for tiling, spec in {tuning.best(spec, chip): spec for spec in specs}.items():
         if tiling is None:
             continue
-        source = products.source_of(tiling.name, tiling.macros(spec))
+        source = building.source_of(tiling.name, tiling.macros(spec))
         _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
         assert re.findall(r"(\d+) bytes spill stores", log) == ["0"], tiling
         registers = int(re.search(r"Used (\d+) registers", log)[1])
@@ -112,12 +112,18 @@ def test_each_kind_of_weight_compiles_without_waiting_on_itself(cache, name):
     kinds += [(128, "int4-float32", Fp8Inputs()), (4096, "int8-float32", Int8Inputs())]
     for width, kind, inputs in kinds:
         spec = spec_of(128, width=width, kind=kind)._replace(inputs=inputs)
-        tiling = tuning.best(spec, chip, tuning.suits_bytes(spec, chip))
-        assert tiling.takes_bytes == (chip.is_hopper and inputs is not None)
+        tiling = tuning.best(spec, chip)
+        least = (8, 9) if isinstance(inputs, Fp8Inputs) else (8, 0)
+        assert tiling.takes_bytes == (inputs is not None and chip.capability >= least)
         for kernel in (tiling.name, "sums")[: 1 + (tiling.name == "tiled")]:
-            source = products.source_of(kernel, tiling.macros(spec))
+            source = building.source_of(kernel, tiling.macros(spec))
             code, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
             assert code.startswith(b"\x7fELF") and "serialized" not in log
+        if tiling.takes_bytes:
+            macros = rounding.macros(spec, rounding.Prelude(True, 1, True))
+            source = building.source_of("rounding", macros)
+            _, log = compiler.compile_source(source, chip.architecture, "--ptxas-options=-v")
+            assert re.findall(r"(\d+) bytes spill stores", log) == ["0"]
 
 
 def test_source_that_does_not_compile_is_the_fault_of_its_variant(cache):

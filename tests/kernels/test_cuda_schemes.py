@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from saliq import kernels
-from saliq.kernels.cuda import products
+from saliq.kernels.cuda import building, products, tuning
 from saliq.kernels.cuda.tilings import Mma, Tiled, Wgmma
 from saliq.kernels.spec import Fusion, MatmulSpec
 from saliq.kernels.weight import prepare_records
@@ -16,12 +16,14 @@ from .reference import BFLOAT, BYTE_INPUTS, HALF, INTEGERS, WEIGHTS_ONLY, assert
 
 FEW_ROWS, MANY_ROWS = Mma(4, 2, 4, 2), Tiled(32, 2, stages=3)
 SPLIT = Tiled(16, 4, split=2, stages=2)
+SUMMING = [Mma(1, 1, 6, 2), Mma(1, 2, 3, 3)]
 HOPPER = [Wgmma(16, 2, 1, 8, 2, split=2, stages=2), Wgmma(128, 2, 2, 2, 1, stages=2)]
 IN_BYTES = [
     Wgmma(16, 1, 1, 8, 4, split=2, stages=2, takes_bytes=True),
     Wgmma(128, 3, 1, 4, 1, split=2, stages=2, takes_bytes=True),
-    Wgmma(256, 2, 1, 4, 1, stages=2, takes_bytes=True),
+    Wgmma(256, 2, 1, 4, 1, stages=2, takes_bytes=True, abreast=2),
 ]
+TILED_IN_BYTES = [Tiled(48, 4, stages=2, takes_bytes=True), Tiled(16, 2, 2, 2, 3, takes_bytes=True)]
 # Hopper sums FP8 products in about 14 bits, with no rounding.
 FP8_SUMS = 0.005
 
@@ -38,6 +40,9 @@ EMULATED, ON_GPU = (
 )
 
 
+ANY_IN_BYTES = [*runs_on("cpu", TILED_IN_BYTES), *runs_on("cuda", IN_BYTES + TILED_IN_BYTES)]
+
+
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     folder = tmp_path_factory.mktemp("emulated")
@@ -45,9 +50,12 @@ def build(tmp_path_factory):
     def build(packed, rows, dtype, tiling, experts=0, fusion=None):
         spec = MatmulSpec.of(packed, rows, dtype, experts)._replace(fusion=fusion)
         if spec.device.type == "cpu":
-            return emulation.product(spec, tiling, folder)
-        chip = products.chip_of(spec.device)
-        if chip.capability < (8, 0) or (isinstance(tiling, Wgmma) and not chip.is_hopper):
+            with emulation.emulated(folder):
+                return products.product(spec, tiling)
+        chip = building.chip_of(spec.device)
+        lacks_bytes = tiling.takes_bytes and not tuning.suits_bytes(spec, chip)
+        lacks_wgmma = isinstance(tiling, Wgmma) and not chip.is_hopper
+        if chip.capability < (8, 0) or lacks_bytes or lacks_wgmma:
             pytest.skip("needs another chip")
         reference.poison_free_memory((rows, packed.out_features), dtype, spec.device)
         return products.product(spec, tiling)
@@ -80,7 +88,7 @@ def test_every_format_emulated(build, scheme):
         check_product(build, "cpu", tiling, scheme, dtype)
 
 
-@pytest.mark.parametrize(("device", "tiling"), runs_on("cuda", IN_BYTES))
+@pytest.mark.parametrize(("device", "tiling"), ANY_IN_BYTES)
 @pytest.mark.parametrize("scheme", BYTE_INPUTS)
 def test_eight_bit_inputs(build, device, tiling, scheme):
     check_product(build, device, tiling, scheme, HALF, None if scheme == "w8a8" else FP8_SUMS)
@@ -101,7 +109,7 @@ def experts_in(scheme, device):
     return weights, kernels.stack([prepare_records(weight) for weight in weights]).joined
 
 
-@pytest.mark.parametrize(("device", "tiling"), [*EMULATED, *ON_GPU, *runs_on("cuda", IN_BYTES)])
+@pytest.mark.parametrize(("device", "tiling"), [*EMULATED, *ON_GPU, *ANY_IN_BYTES])
 def test_sorted_experts_with_a_gate(build, device, tiling):
     weights, joined = experts_in("w8a8" if tiling.takes_bytes else "mxfp4", device)
     bounds = [0, 1, 1, tiling.rows + 3, tiling.rows + 6, tiling.rows + 6]
@@ -123,3 +131,24 @@ def test_rows_that_name_their_experts(build, device, tiling):
     for pair in 0, 1, 3, 5:
         both = reference.product(x[pair // 3], weights[choices[pair]])
         assert_matches(actual[pair], reference.gated(both, 0), HALF)
+
+
+@pytest.mark.parametrize(
+    ("device", "tiling"), [*runs_on("cpu", SUMMING), *runs_on("cuda", SUMMING)]
+)
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_a_tokens_experts_are_summed_by_their_shares(build, device, tiling, scheme):
+    """What belongs to a choice of no expert may hold anything."""
+    weights = [weight_in(scheme, 75, 640, device) for _ in range(5)]
+    joined = kernels.stack([prepare_records(weight) for weight in weights]).joined
+    choices = torch.tensor([[4, 0, 2], [5, 1, -1], [7, 7, 7]], device=device)
+    x, shares = torch.randn(3, 3, 640, device=device).half(), torch.rand(3, 3, device=device)
+    is_real = (choices >= 0) & (choices < len(weights))
+    x[~is_real], shares[~is_real] = torch.nan, torch.nan
+    multiply = build(joined, 3, HALF, tiling, len(weights), Fusion(summands=3))
+    actual = multiply(x.flatten(0, 1), joined, choices, shares)
+    expected = torch.zeros(3, 75, dtype=torch.float64, device=device)
+    for token, rank in is_real.nonzero().tolist():
+        own = reference.product(x[token, rank], weights[choices[token, rank]])
+        expected[token] += shares[token, rank] * own.to(device)
+    assert_matches(actual, expected, HALF)

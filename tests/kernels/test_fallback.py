@@ -6,7 +6,7 @@ import torch
 from saliq import kernels
 from saliq.core import native
 from saliq.kernels import choice
-from saliq.kernels.cuda import products
+from saliq.kernels.cuda import building
 
 from . import reference
 from .reference import FLOAT, HALF, assert_matches, random_weight
@@ -69,7 +69,7 @@ def fail(*_arguments):
 @pytest.mark.parametrize("has_triton", [True, False])
 def test_no_nvrtc(monkeypatch, caplog, has_triton):
     monkeypatch.setattr(choice, "_broken", set())  # Later tests must not inherit the fault.
-    monkeypatch.setattr(products, "_function", fail)
+    monkeypatch.setattr(building, "function", fail)
     if not has_triton:
         monkeypatch.setattr(choice, "_try_triton", fail)
     expected = ["triton", "triton", "triton-dequant"] if has_triton else ["portable"] * 3

@@ -232,7 +232,6 @@ def test_a_mixtures_way_to_its_experts_and_back(setup, tokens, experts, top_k):
     by_pair = outputs[order.argsort()]
     expected = (by_pair.double().nan_to_num().view(tokens, top_k, -1) * shares[..., None]).sum(1)
     assert_near(ops.mixture.collect(outputs, places, choices, shares, experts), expected)
-    assert_near(ops.mixture.collect(by_pair, None, choices, shares, experts), expected)
     router = random(experts, 1030) / 30
     assert_near(ops.mixture.score(x[:3], router), x[:3].double() @ router.double().T)
 

@@ -10,7 +10,7 @@ from tiny import save_tiny, tiny_model
 from saliq.core import devices
 from saliq.core.errors import VariantError
 from saliq.kernels import choice
-from saliq.kernels.cuda import products
+from saliq.kernels.cuda import building, products
 from saliq.kernels.spec import MatmulSpec
 from saliq.runtime.dtypes import default_dtype
 
@@ -22,7 +22,7 @@ MI300 = {"major": 9, "minor": 4, "multi_processor_count": 304}
 
 @pytest.fixture
 def plug_in(monkeypatch):
-    caches = products.chip_of, devices.warn_of_slow_bfloat16
+    caches = building.chip_of, devices.warn_of_slow_bfloat16
 
     def plug_in(properties):
         found = SimpleNamespace(**properties)

@@ -102,12 +102,3 @@ def test_one_kernel_rounds_inputs_as_their_scheme_does(scheme):
     assert torch.equal(rounding.rounded(scheme, x).cpu(), scheme.rounded(x.cpu()).half())
     x[3, 5] = torch.nan
     assert not rounding.rounded(scheme, x)[3].isfinite().all()
-
-
-@pytest.mark.parametrize("scheme", [Int8Inputs(), Fp8Inputs()], ids=str)
-def test_levels_in_bytes_have_their_octets_interleaved(scheme):
-    rounding = pytest.importorskip("saliq.kernels.triton.rounding")
-    x = varied_rows(200)
-    levels, steps = rounding.in_bytes(scheme, x)
-    values = (levels.float() * steps[:, None]).unflatten(1, (-1, 8, 2)).mT.flatten(1)
-    assert torch.equal(values.cpu(), torch.nn.functional.pad(scheme.rounded(x.cpu()), (0, 56)))

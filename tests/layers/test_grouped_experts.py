@@ -9,6 +9,7 @@ from runtime.test_experts import save_packed_experts
 
 import saliq
 from saliq.layers import experts as packed_experts
+from saliq.runtime import stored
 
 
 @pytest.fixture(autouse=True)
@@ -26,16 +27,29 @@ def test_stacks_are_the_only_copy_and_change_no_result(tmp_path, family):
     reference = save_packed_experts(tmp_path, family)
     model = saliq.load(tmp_path, torch.float32, "cpu")
     experts = model.model.layers[0].mlp.experts
-    separate = len(storages(experts))
     with torch.inference_mode():
         assert_same_output(model, reference)
     # Gate and up share theirs.
-    assert len(storages(experts)) == separate // 4 * 2 // 3
+    linear = next(one for one in experts.modules() if isinstance(one, torch.nn.Linear))
+    assert len(storages(experts)) == 2 * len(linear.packed.tensors)
     assert_same_output(copy.deepcopy(model), reference)
     for each in (model, reference):
         each(IDS, labels=IDS).loss.backward()
     gradients = (each.model.embed_tokens.weight.grad for each in (model, reference))
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("at_once", [1, 3, 100])
+def test_experts_that_are_packed_together_keep_their_own_weights(tmp_path, monkeypatch, at_once):
+    save_packed_experts(tmp_path, "mixtral")
+    monkeypatch.setattr(stored, "GROUPED_DEVICES", ())
+    expected = saliq.load(tmp_path, torch.float32, "cpu").state_dict()
+    monkeypatch.setattr(stored, "GROUPED_DEVICES", ("cpu",))
+    monkeypatch.setattr(stored, "_BATCH_WEIGHTS", at_once * 64 * 128)
+    model = saliq.load(tmp_path, torch.float32, "cpu")
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+    batches = -(-8 // at_once) + -(-4 // at_once)
+    assert len(storages(model.model.layers[0].mlp.experts)) == 3 * batches
 
 
 @pytest.mark.parametrize("change", ["loaded", "unpacked", "no-expert"])

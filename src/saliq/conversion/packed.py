@@ -138,10 +138,6 @@ class PackedCheckpoint(Contents):
                 weights.append(self.layout_of(layer).decode(tensors, self.schemes[layer]))
         return weights
 
-    def decode(self, layer: str, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
-        with self._reading(layer, tensors):
-            return self.layout_of(layer).decode(tensors, self.schemes[layer])
-
     def read_grid(self, layer: str) -> tuple[Tensor, Tensor]:
         """A layer's steps and zero points."""
         [tensors] = self._stored([layer])

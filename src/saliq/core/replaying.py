@@ -11,16 +11,25 @@ from saliq.core.torch_compat import forward_hooks
 
 
 class Replayed:
-    """`run` must use no tensors but its input and those of `module`, and never wait for the GPU."""
+    """`run` must use no tensors but its input and those of `module`, and never wait for the GPU.
 
-    def __init__(self, run: Callable[..., Tensor], module: nn.Module) -> None:
+    Graphs hold `fused` in its place, which need not show its work to hooks or autograd.
+    """
+
+    def __init__(
+        self,
+        run: Callable[..., Tensor],
+        module: nn.Module,
+        fused: Callable[..., Tensor] | None = None,
+    ) -> None:
         self._run, self._module, self._lock = run, module, threading.Lock()
+        self._fused = fused or run
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
         self._addresses: list[int] = []
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy captures anew."""
-        return Replayed, (self._run, self._module)
+        return Replayed, (self._run, self._module, self._fused)
 
     def __call__(self, x: Tensor, *settings: Hashable) -> Tensor:
         is_hooked = bool(forward_hooks(list(self._module.modules())))
@@ -47,7 +56,7 @@ class Replayed:
         pool = next((other.pool() for other, _, _ in self._graphs.values()), None)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
-            self._run(given, *settings)  # This builds the kernels.
+            self._fused(given, *settings)  # This builds the kernels.
             side.synchronize()
             with capturing(graph, pool):
-                return graph, given, self._run(given, *settings)
+                return graph, given, self._fused(given, *settings)

@@ -13,7 +13,7 @@ from saliq.core.errors import VariantError, first_line
 from saliq.kernels import dequant_matmul, input_rounding, records
 from saliq.kernels.cpu import amx
 from saliq.kernels.cpu import matmul as cpu_matmul
-from saliq.kernels.cuda import products, tuning
+from saliq.kernels.cuda import building, products, tuning
 from saliq.kernels.cuda.tilings import Tiling
 from saliq.kernels.layouts import PANEL
 from saliq.kernels.spec import Candidate, Expand, Kernel, MatmulSpec
@@ -74,9 +74,9 @@ def _after_rounding(kernel: Kernel, spec: MatmulSpec) -> Kernel:
     if spec.inputs is None or kernel.rounds_inputs:
         return kernel
 
-    def multiply(x: Tensor, weight: KernelWeight, extra: Tensor | None) -> Tensor:
+    def multiply(x: Tensor, weight: KernelWeight, *extras: Tensor | None) -> Tensor:
         assert weight.inputs is not None
-        return kernel.multiply(input_rounding.rounded(weight.inputs, x), weight, extra)
+        return kernel.multiply(input_rounding.rounded(weight.inputs, x), weight, *extras)
 
     return kernel._replace(multiply=multiply, rounds_inputs=True)
 
@@ -97,7 +97,8 @@ def choose_expand(spec: MatmulSpec) -> Expand:
 def _cuda(spec: MatmulSpec, tiling: Tiling) -> Kernel:
     name = f"cuda-{tiling.name}" + ("-8bit" if tiling.takes_bytes else "")
     multiply = products.product(spec, tiling)
-    return Kernel(name, multiply, takes_experts=True, rounds_inputs=tiling.takes_bytes)
+    kernel = Kernel(name, multiply, takes_experts=True)
+    return kernel._replace(rounds_inputs=tiling.takes_bytes, takes_bytes=tiling.takes_bytes)
 
 
 @functools.cache
@@ -114,7 +115,7 @@ def _triton(spec: MatmulSpec) -> Kernel:
     _try_triton(spec.device)
     from saliq.kernels.triton import matmul
 
-    chip, expand = products.chip_of(spec.device), matmul.expand
+    chip, expand = building.chip_of(spec.device), matmul.expand
     # Triton uses no tensor cores before Ampere.
     is_slow = chip.capability < (8, 0) or spec.rows > TRITON_ROWS
     if is_slow and not spec.experts:
@@ -124,12 +125,11 @@ def _triton(spec: MatmulSpec) -> Kernel:
 
 
 def _gpu_candidates(spec: MatmulSpec) -> Iterator[Candidate]:
-    chip = products.chip_of(spec.device)
+    chip = building.chip_of(spec.device)
     if spec.dtype == torch.bfloat16 and chip.capability < (8, 0):
         warn_of_slow_bfloat16(spec.device)
         return
-    has_bytes = tuning.suits_bytes(spec, chip) and input_rounding.is_fused(spec.device)
-    if not torch.version.hip and (tiling := tuning.best(spec, chip, has_bytes)):
+    if not torch.version.hip and (tiling := tuning.best(spec, chip)):
         yield Candidate("CUDA", partial(_cuda, spec, tiling))
     if spec.fusion is None:
         yield Candidate("Triton", partial(_triton, spec))

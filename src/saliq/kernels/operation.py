@@ -3,6 +3,7 @@
 `saliq::linear` is one product. `saliq::grouped_linear` has each expert's rows times its own weight.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ from saliq.kernels import dequant_matmul
 from saliq.kernels.choice import PORTABLE, choose, choose_expand
 from saliq.kernels.input_rounding import straight_through
 from saliq.kernels.layouts import PANEL
-from saliq.kernels.spec import Fusion, MatmulSpec, Multiply
+from saliq.kernels.spec import Fusion, MatmulSpec
 from saliq.kernels.weight import KernelWeight, WeightStack
 
 ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -63,7 +64,7 @@ def kernel_name(weight: KernelWeight, rows: int, dtype: torch.dtype) -> str:
 
 def fused_product(
     weight: KernelWeight, rows: int, dtype: torch.dtype, fusion: Fusion, experts: int = 0
-) -> Multiply | None:
+) -> Callable[..., Tensor] | None:
     """`None` where no kernel does it. Neither autograd nor the compiler sees what it returns."""
     if not rows or (fusion.activation is not None and weight.out_features % (2 * PANEL)):
         return None

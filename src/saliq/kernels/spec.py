@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from saliq.schemes.inputs import InputScheme
 
 # Takes `[..., in]`, the weight, and the bias or the experts' routes. The result is never a view,
 # which autograd would forbid LoRA layers to change in place.
-Multiply = Callable[[Tensor, KernelWeight, Tensor | None], Tensor]
+Multiply = Callable[[Any, KernelWeight, Tensor | None], Tensor]
 # Gives the dense `[out, in]`.
 Expand = Callable[[KernelWeight, torch.dtype], Tensor]
 
@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     expand: Expand | None = None
     takes_experts: bool = False
     rounds_inputs: bool = False
+    takes_bytes: bool = False  # `ByteRows`, in place of its inputs
 
 
 class Candidate(NamedTuple):
@@ -58,6 +59,8 @@ class Fusion(NamedTuple):
     repeats: int = 0
     # An earlier product has read these routes, so weights can be fetched while that one runs.
     routes_are_settled: bool = False
+    # Unless it is 0, a result is the weighted sum of so many rows, routed as with `repeats`.
+    summands: int = 0
 
 
 class MatmulSpec(NamedTuple):
@@ -93,6 +96,15 @@ class MatmulSpec(NamedTuple):
         return self.fusion.repeats if self.fusion else 0
 
     @property
+    def summands(self) -> int:
+        return self.fusion.summands if self.fusion else 0
+
+    @property
+    def is_by_choices(self) -> bool:
+        """Whether each row names its expert. Otherwise experts' rows are sorted."""
+        return bool(self.repeats or self.summands)
+
+    @property
     def panels(self) -> int:
         return -(-self.out_features // layouts.PANEL)
 
@@ -107,7 +119,7 @@ class MatmulSpec(NamedTuple):
     @property
     def typical_rows(self) -> int:
         """The rows that one weight meets: an expert's share, if they were spread evenly."""
-        return 1 if self.repeats else -(-self.rows // max(self.experts, 1))
+        return 1 if self.is_by_choices else -(-self.rows // max(self.experts, 1))
 
     def row_tiles(self, height: int) -> int:
         """Enough tiles of `height` rows, however the rows fall among the experts."""

@@ -15,6 +15,7 @@ using std::max, std::min;
 
 struct alignas(8) uint2 { u32 x, y; };
 struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 struct Copy { u8 *target; const void *source; };
@@ -80,6 +81,8 @@ static u32 __byte_perm(u32 low, u32 high, u32 picks) {
 #define __ldg(pointer) (*(pointer))
 #define __fdividef(a, b) ((a) / (b))
 #define __uint_as_float cast<float, u32>
+#define __float_as_uint cast<u32, float>
+#define rsqrtf(value) (1 / sqrtf(value))
 static float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
 static u32 shared_address(const void *) { return 0; }
 static void let_next_kernel_start() {}
@@ -136,25 +139,33 @@ static void accumulate(float4 &sums, const u32 (&w)[4], const u32 *x) {
     __syncwarp();
 }
 
-extern "C" void KERNEL(const Arguments);
-static Arguments given;
+static double from_e4m3(u8 byte) {
+    const int exponent = byte >> 3 & 15, size = (byte & 7) + (exponent ? 8 : 0);
+    return (byte & 127) == 127 ? NAN : std::ldexp(byte & 128 ? -size : size, max(exponent, 1) - 10);
+}
 
-// Returns whether all stayed within their shared memory.
-extern "C" bool launch(const void *arguments, int blocks, int count, int shared_bytes) {
-    std::memcpy(&given, arguments, sizeof given);
-    threads.resize(count);
-    for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-        std::memset(shared, 255, sizeof shared);
-        for (Thread &thread : threads) {
-            getcontext(&thread.context);
-            thread.context.uc_stack = {thread.stack.data(), 0, thread.stack.size()};
-            thread.context.uc_link = &scheduler, thread.has_ended = false, thread.stages.assign(1, {});
-            makecontext(&thread.context, [] { KERNEL(given), self().has_ended = true; }, 0);
+static u32 in_e4m3(float low, float high) {
+    const auto nearest = [](float value) {
+        const double size = min(std::abs(value), 448.f);
+        u32 byte = 0;
+        for (double middle; byte < 126 && size >= (middle = (from_e4m3(byte) + from_e4m3(byte + 1)) / 2); byte++)
+            if (size == middle && byte % 2 == 0) break;
+        return std::isnan(value) ? 127 : byte | std::signbit(value) << 7;
+    };
+    return nearest(low) | nearest(high) << 8;
+}
+
+typedef std::conditional_t<FLOAT_BYTES, float4, int4> ByteSums;
+
+static void accumulate_bytes(ByteSums &sums, const u32 (&w)[4], const u32 *x) {
+    const auto level = [](u32 four, int k) { return FLOAT_BYTES ? from_e4m3(four >> k % 4 * 8) : (signed char)(four >> k % 4 * 8); };
+    std::memcpy(self().shown, w, 16), std::memcpy(self().shown + 4, x, 8);
+    __syncwarp();
+    for (int i = 0; i < 4; i++)
+        for (int k = 0; k < 32; k++) {
+            const u32 first = shown_by(own_lane() / 4 * 4 + k % 16 / 4)[k / 16 * 2 + i / 2];
+            const u32 second = shown_by((own_lane() % 4 * 2 + i % 2) * 4 + k % 16 / 4)[4 + k / 16];
+            (&sums.x)[i] += level(first, k) * level(second, k);
         }
-        while (!std::all_of(threads.begin(), threads.end(), [](Thread &one) { return one.has_ended; }))
-            for (threadIdx.x = 0; threadIdx.x < count; threadIdx.x++)
-                if (!self().has_ended) swapcontext(&scheduler, &self().context);
-        if (std::any_of(shared + shared_bytes, std::end(shared), [](u8 byte) { return byte != 255; })) return false;
-    }
-    return true;
+    __syncwarp();
 }

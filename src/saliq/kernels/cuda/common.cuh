@@ -19,7 +19,7 @@ constexpr int FRAGMENTS = (ROWS + 7) / 8;
 constexpr u32 ALL_LANES = 0xffffffff;
 
 enum FloatType { FLOAT16, BFLOAT16, FLOAT32, E4M3 };
-enum Routing { DENSE, BY_BOUNDS, BY_CHOICES };
+enum Routing { DENSE, BY_BOUNDS, BY_CHOICES, SUMMED };
 enum Activation { UNGATED, SILU, GELU };
 
 struct alignas(64) Arguments {
@@ -28,16 +28,17 @@ struct alignas(64) Arguments {
     const float *row_steps;
     const u8 *records;
     const float *divisors;
-    const void *bias, *routes;
+    const void *bias, *routes, *shares;
     u16 *result;
     struct float4 *partial_sums;
-    int bias_type, rows, in_features, out_features, experts, row_tiles, stages, inbox, split, repeats, routes_are_settled;
+    int float_type;  // of the bias or the shares
+    int rows, in_features, out_features, experts, row_tiles, stages, inbox, split, repeats, routes_are_settled;
 };
 
 INLINE int divide_up(int a, int b) { return (a + b - 1) / b; }
 
 // Sixteen bytes of padding put eight rows in different banks.
-constexpr int ROW_BYTES = 2 * CHUNK + 16;
+constexpr int INPUT_SIZE = BYTE_INPUTS ? 1 : 2, ROW_BYTES = INPUT_SIZE * CHUNK + 16;
 
 // For pairs of 16-bit floats.
 constexpr int FRACTION_BITS = BFLOAT ? 7 : 10, EXPONENT_BIAS = BFLOAT ? 127 : 15;

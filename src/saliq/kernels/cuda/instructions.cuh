@@ -39,6 +39,13 @@ INLINE void await_barrier(u32 barrier, u32 parity) {
                  "@!done bra again;}" :: "r"(barrier), "r"(parity) : "memory");
 }
 
+INLINE bool has_passed(u32 barrier) {
+    u32 passed;
+    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], 0; selp.u32 %0, 1, 0, done;}"
+                 : "=r"(passed) : "r"(barrier) : "memory");
+    return passed;
+}
+
 INLINE void expect_bytes(u32 barrier, int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
 }
@@ -93,6 +100,13 @@ INLINE u32 mask_and_set(u32 word, u32 mask, u32 set) {
     return bits;
 }
 
+// Two E4M3 bytes, in the lower half. From Ada on.
+INLINE u32 in_e4m3(float low, float high) {
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    return pair;
+}
+
 // Loads and products of a warp -------------------------------------------------------------------
 
 // Copies 16 bytes, or writes zeros.
@@ -120,6 +134,22 @@ template <int PENDING> INLINE void await_stages() {
 INLINE void load_matrices(const u8 *place, u32 (&x)[4]) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(shared_address(place)) : "memory");
+}
+
+#if BYTE_INPUTS && FLOAT_BYTES
+typedef float4 ByteSums;
+#define BYTE_PRODUCT "f32.e4m3.e4m3.f32"
+#define BYTE_SUM "+f"
+#else
+typedef int4 ByteSums;
+#define BYTE_PRODUCT "s32.s8.s8.s32"
+#define BYTE_SUM "+r"
+#endif
+
+INLINE void accumulate_bytes(ByteSums &sums, const u32 (&w)[4], const u32 *x) {
+    asm("mma.sync.aligned.m16n8k32.row.col." BYTE_PRODUCT " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : BYTE_SUM(sums.x), BYTE_SUM(sums.y), BYTE_SUM(sums.z), BYTE_SUM(sums.w)
+        : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]));
 }
 
 INLINE void accumulate(float4 &sums, const u32 (&w)[4], const u32 *x) {

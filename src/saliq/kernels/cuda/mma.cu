@@ -3,7 +3,10 @@
 // A block has STRIPS strips of one panel, and its warps take the chunks of inputs in turn. Each
 // warp fills a ring of STAGES stages of its own, so warps meet only once, to add up their sums.
 // From Hopper on the copy engine fetches the records, and each stage has a barrier for them.
+//
+// Where experts are SUMMED, a block has one token, whose SUMMANDS choices share the warps.
 
+constexpr int TURN = WARPS / SUMMANDS;
 constexpr int CODES_BYTES = STRIPS * RECORD_BYTES;
 constexpr int STAGE_BYTES = CODES_BYTES + ROWS * ROW_BYTES;
 
@@ -86,13 +89,15 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
     extern __shared__ __align__(16) u8 shared[];
     const int lane = threadIdx.x % 32, warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
     await_routes(a);
-    const Rows own = find_rows(a, blockIdx.x % a.row_tiles, lane);
-    if (own.first >= own.end) {
+    const int row_tile = blockIdx.x % a.row_tiles, first_chunk = warp / SUMMANDS;
+    const Rows own = find_rows(a, row_tile * SUMMANDS + warp % SUMMANDS, lane);
+    const bool is_empty = own.first >= own.end;
+    if (is_empty && ROUTING != SUMMED) {
         if (blockIdx.x == 0) await_inputs();  // The next kernel waits only for this one.
         return;
     }
 
-    const int strip = blockIdx.x / a.row_tiles * STRIPS, chunks = divide_up(a.in_features, CHUNK);
+    const int strip = blockIdx.x / a.row_tiles * STRIPS, chunks = is_empty ? 0 : divide_up(a.in_features, CHUNK);
     const u8 *records = find_records(a, own.expert, strip);
     u8 *ring = shared + warp * STAGES * STAGE_BYTES;
     const u32 barriers = shared_address(shared + WARPS * STAGES * STAGE_BYTES + warp * STAGES * 8);
@@ -105,24 +110,30 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
 #endif
 
     UNROLLED for (int i = 0; i < STAGES; i++) {
-        const int chunk = warp + i * WARPS;
+        const int chunk = first_chunk + i * TURN;
         if (chunk < chunks) fetch_records(a, ring + i * STAGE_BYTES, records + chunk * PANEL_BYTES, barriers + 8 * i, lane);
     }
     await_inputs();
     UNROLLED for (int i = 0; i < STAGES; i++) {
-        const int chunk = warp + i * WARPS;
+        const int chunk = first_chunk + i * TURN;
         if (chunk < chunks) fetch_inputs(ring + i * STAGE_BYTES, a, own, chunk, lane);
         close_stage();
     }
 
+    float worths[STRIPS][2] = {};
+    if (ROUTING == SUMMED && !is_empty)
+        UNROLLED for (int i = 0; i < 2 * STRIPS; i++)
+            worths[i / 2][i % 2] = load_float(a, a.shares, own.first)
+                                 * unit_of(a, own.expert, (strip + i / 2) * STRIP + lane / 4 * 2 + i % 2);
+
     float4 totals[STRIPS][FRAGMENTS] = {};
     u32 parity = 0;
-    _Pragma("unroll 1") for (int chunk = warp, i = 0; chunk < chunks; chunk += WARPS) {
+    _Pragma("unroll 1") for (int chunk = first_chunk, i = 0; chunk < chunks; chunk += TURN) {
         u8 *stage = ring + i * STAGE_BYTES;
         await_oldest_stage(barriers + 8 * i, parity);
         multiply_stage(stage, lane, totals);
         __syncwarp();
-        if (const int next = chunk + STAGES * WARPS; next < chunks) {
+        if (const int next = chunk + STAGES * TURN; next < chunks) {
             fetch_records(a, stage, records + next * PANEL_BYTES, barriers + 8 * i, lane);
             fetch_inputs(stage, a, own, next, lane);
         }
@@ -130,13 +141,15 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
         if (++i == STAGES) i = 0, parity ^= 1;
     }
 
+    if (ROUTING == SUMMED)
+        UNROLLED for (int s = 0; s < STRIPS; s++) totals[s][0].x *= worths[s][0], totals[s][0].z *= worths[s][1];
     static_assert(STRIPS * FRAGMENTS * 512 <= STAGES * STAGE_BYTES, "a warp's sums reuse its ring");
     UNROLLED for (int i = 0; i < STRIPS * FRAGMENTS; i++)
         ((float4 *)ring)[i * 32 + lane] = totals[i / FRAGMENTS][i % FRAGMENTS];
     __syncthreads();
     for (int i = warp; i < STRIPS * FRAGMENTS; i += WARPS) {
         const float4 *parts = (const float4 *)shared + i * 32 + lane;
-        Writer(a, own, strip + i / FRAGMENTS, lane)
+        Writer(a, ROUTING == SUMMED ? Rows{0, row_tile, row_tile + 1} : own, strip + i / FRAGMENTS, lane)
             .write_total(i % FRAGMENTS, parts, WARPS, STAGES * STAGE_BYTES / 16);
     }
 }

@@ -31,7 +31,8 @@ INLINE u64 source_offset(const Arguments &a, int byte, int size) {
 #if __CUDA_ARCH__ >= 900
 template <int SIZE> INLINE void copy_records(const Arguments &a, u32 target, const u8 *records, u32 barrier) {
     constexpr int PIECE = GATE ? SIZE / 2 : SIZE;
-    const bool is_read_once = ROWS <= 32 || a.row_tiles == 1;
+    // Few experts have more than one tile.
+    const bool is_read_once = ROUTING != DENSE || a.row_tiles == 1;
     UNROLLED for (int byte = 0; byte < SIZE; byte += PIECE)
         copy_in_bulk(target + byte, records + source_offset(a, byte, SIZE), PIECE, barrier, is_read_once);
 }

@@ -31,7 +31,7 @@ INLINE int count_row_tiles(const Arguments &a, int lane) {
 // A whole warp calls this.
 INLINE Rows find_rows(const Arguments &a, int tile, int lane) {
     if (ROUTING == DENSE) return {0, tile * ROWS, a.rows};
-    if (ROUTING == BY_CHOICES) {
+    if (ROUTING == BY_CHOICES || ROUTING == SUMMED) {
         const u64 expert = ((const u64 *)a.routes)[tile];
         return {(int)expert, tile, tile + (expert < a.experts)};
     }
@@ -53,9 +53,11 @@ INLINE Rows find_rows(const Arguments &a, int tile, int lane) {
 }
 
 // Tiles that run together come from a band of row tiles, so that the L2 cache holds their inputs.
-struct Tile {
+struct alignas(16) Tile {
     Rows own;
     int panel;
+
+    Tile() = default;
 
     INLINE Tile(const Arguments &a, int index, int row_tiles, int tile_panels, int lane) {
         constexpr int BAND = 16;
@@ -77,16 +79,16 @@ INLINE float4 *partial_sums(const Arguments &a, int block, int tile_panels) {
     return a.partial_sums + (u64)block * tile_panels * 4 * FRAGMENTS * 32;
 }
 
-INLINE float load_bias(const Arguments &a, int output) {
-    if (!a.bias) return 0;
-    if (a.bias_type == FLOAT32) return ((const float *)a.bias)[output];
-    const u16 bits = ((const u16 *)a.bias)[output];
-    return a.bias_type == BFLOAT16 ? widen<true>(bits) : widen<false>(bits);
+INLINE float load_float(const Arguments &a, const void *values, int index) {
+    if (a.float_type == FLOAT32) return ((const float *)values)[index];
+    const u16 bits = ((const u16 *)values)[index];
+    return a.float_type == BFLOAT16 ? widen<true>(bits) : widen<false>(bits);
 }
 
-INLINE float activated(float x) {
-    const float inner = GATE == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
-    return __fdividef(x, 1 + __expf(-inner));
+// What an output's sums are counted in.
+INLINE float unit_of(const Arguments &a, int expert, int output) {
+    if (HAS_ZEROS) return 1;
+    return __fdividef(SHORTFALL, __ldg(a.divisors + expert * divide_up(a.out_features, PANEL) * PANEL + output));
 }
 
 // Of `count` partial sums, `distance` apart. Their order is fixed, so results repeat.
@@ -114,11 +116,10 @@ struct Writer {
         if (ROWS % 8) rows = min(rows, ROWS - lane % 4 * 2);
         corner = a.result + (u64)row * stride + output;
         row_steps = a.row_steps + row, is_gate = lane < 16;
-        const float *divisors = a.divisors + own.expert * divide_up(a.out_features, PANEL) * PANEL;
         UNROLLED for (int odd = 0; odd < 2; odd++) {
             const int stored = min(output + odd + (GATE && !is_gate ? stride : 0), a.out_features - 1);
-            bias[odd] = load_bias(a, stored);
-            units[odd] = HAS_ZEROS ? 1 : __fdividef(SHORTFALL, __ldg(divisors + stored));
+            bias[odd] = a.bias ? load_float(a, a.bias, stored) : 0;
+            units[odd] = ROUTING == SUMMED ? 1 : unit_of(a, own.expert, stored);
         }
     }
 
@@ -145,14 +146,17 @@ struct Writer {
         float gated[2];
         UNROLLED for (int odd = 0; odd < 2; odd++) {
             const float other = __shfl_xor_sync(ALL_LANES, is_gate ? values[1][odd] : values[0][odd], 16);
-            gated[odd] = activated(is_gate ? values[0][odd] : other) * (is_gate ? other : values[1][odd]);
+            gated[odd] = activated<GATE>(is_gate ? values[0][odd] : other) * (is_gate ? other : values[1][odd]);
         }
         store<true>(8 * fragment + !is_gate, gated[0], gated[1]);
     }
 
+    INLINE void write_anywhere(int fragment, const float4 &sums) const {
+        if (!GATE && stride % 2) write<false>(fragment, sums);
+        else write<true>(fragment, sums);
+    }
+
     INLINE void write_total(int fragment, const float4 *parts, int count, int distance) const {
-        const float4 total = total_of(parts, count, distance);
-        if (!GATE && stride % 2) write<false>(fragment, total);
-        else write<true>(fragment, total);
+        write_anywhere(fragment, total_of(parts, count, distance));
     }
 };

@@ -5,8 +5,8 @@ from statistics import NormalDist
 
 import torch
 
+from saliq.kernels.cuda.rounding import WIDEST_ROW
 from saliq.kernels.cuda.tilings import Chip, Mma, Tiled, Tiling, Wgmma
-from saliq.kernels.input_rounding import WIDEST_FUSED_GROUP
 from saliq.kernels.records import CHUNK, LAYOUTS
 from saliq.kernels.spec import MatmulSpec
 from saliq.schemes.inputs import PER_TOKEN, Fp8Inputs, Int8Inputs
@@ -79,9 +79,17 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     return tiling
 
 
+def _summing(spec: MatmulSpec, chip: Chip) -> Mma | None:
+    """A warp's ring holds all its chunks, if they are few."""
+    each = max(min(16 // spec.summands, -(-spec.chunks // 2)), 1)
+    strips = 1 if spec.panels * spec.rows <= chip.processors // 2 else 2
+    tiling = Mma(1, strips, each * spec.summands, 3)
+    return tiling if tiling.warps <= 16 and _fits(tiling, spec, chip) else None
+
+
 def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
     """Those that get any rows. Experts' shares differ by chance, and by a fifth in popularity."""
-    if spec.repeats or not spec.experts:
+    if spec.is_by_choices or not spec.experts:
         return spec.row_tiles(height)
     mean = spec.rows / spec.experts
     shares = NormalDist(mean, (mean + (mean / 5) ** 2) ** 0.5)
@@ -112,7 +120,8 @@ def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
     return max(throughput, latency) * starving * chunks + waves * ending
 
 
-def wgmma_choices(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> list[Wgmma]:
+def wgmma_choices(spec: MatmulSpec, chip: Chip) -> list[Wgmma]:
+    takes_bytes = suits_bytes(spec, chip)
     rows, has_byte_groups = spec.typical_rows, takes_bytes and spec.group_width < spec.in_features
     tilings = (
         family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
@@ -136,14 +145,15 @@ def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
     load = tiles * tiling.split / chip.processors
     blocks = math.ceil(load)
     waves = -(-blocks // tiling.resident)
-    chunk = blocks * (0.0025 * rows + panels * (0.049 + 0.0053 * rows)) + 0.14 * waves
+    work = rows / 2 if tiling.takes_bytes else rows
+    chunk = blocks * (0.0025 * work + panels * (0.049 + 0.0053 * work)) + 0.14 * waves
     adding_up = 0.91 + 0.017 * load * panels * rows if tiling.split > 1 else 0
     return chunk * -(-spec.chunks // tiling.split) + 0.81 * waves + adding_up
 
 
 def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
     tilings = (
-        family._replace(split=split).filled(spec, chip)
+        family._replace(split=split, takes_bytes=suits_bytes(spec, chip)).filled(spec, chip)
         for family in _TILED
         if min(spec.typical_rows // 2, 48) <= family.rows < 4 * max(spec.typical_rows, 8)
         for split in _SPLITS
@@ -158,25 +168,28 @@ def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
 def suits_bytes(spec: MatmulSpec, chip: Chip) -> bool:
     """Whether the inputs can stay 8-bit levels, with a step for each row."""
     layout, inputs = LAYOUTS[spec.layout], spec.inputs
+    is_float = inputs is not None and inputs.elements is not None
     return (
-        chip.is_hopper
+        chip.capability >= ((8, 9) if is_float else (8, 0))
+        and (layout.bits == 4 or spec.group_width == spec.in_features)
         and (layout.levels, layout.bits, type(inputs)) in _BYTE_PRODUCTS
         and getattr(inputs, "group_size", None) == PER_TOKEN
         and spec.span == CHUNK
-        and spec.in_features <= WIDEST_FUSED_GROUP
+        and spec.in_features <= WIDEST_ROW
     )
 
 
-def best(spec: MatmulSpec, chip: Chip, takes_bytes: bool = False) -> Tiling | None:
-    """With `takes_bytes`, inputs stay 8-bit where there are enough rows to gain by it."""
+def best(spec: MatmulSpec, chip: Chip) -> Tiling | None:
     if spec.dtype == torch.float32 or spec.span < 16 or chip.capability < (7, 5):
         return None
+    if spec.summands:
+        return _summing(spec, chip)
     # A small weight is done before the other kernels have added up their blocks' sums.
     is_small = spec.panels <= chip.processors and spec.chunks <= 32 and not spec.experts
     if spec.typical_rows <= (32 if is_small and not chip.is_hopper else 8):
         return _mma(spec, chip)
     if chip.is_hopper:
-        choices = wgmma_choices(spec, chip, takes_bytes)
+        choices = wgmma_choices(spec, chip)
         return min(choices, key=lambda tiling: _wgmma_microseconds(tiling, spec, chip))
     if chip.capability >= (8, 0):
         return min(tiled_choices(spec, chip), key=lambda t: _tiled_microseconds(t, spec, chip))

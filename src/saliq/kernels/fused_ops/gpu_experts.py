@@ -36,21 +36,20 @@ def _route(  # type: ignore[no-untyped-def]
     scores = tl.load(logits + token * experts + each, each < experts, float("-inf")).to(tl.float32)
     weights = tl.exp(scores - tl.max(scores, 0))
     total = tl.sum(weights, 0)
-    left = tl.where(each < experts, tl.where(weights >= 0, weights, 0.0), -1.0)
-    best, chosen = tl.zeros((padded_k,), tl.float32), tl.zeros((padded_k,), tl.int64)
+    # Sizes are in the order of their bits, NaN above all, and a warp reduces integers in one step.
+    left = tl.where(each < experts, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    bits, chosen = tl.zeros((padded_k,), tl.int32), tl.zeros((padded_k,), tl.int64)
     for rank in tl.static_range(top_k):
-        weight, expert = tl.max(left, 0, return_indices=True)
-        best, chosen = (
-            tl.where(ranks == rank, weight, best),
-            tl.where(ranks == rank, expert, chosen),
-        )
-        left = tl.where(each == expert, -1.0, left)
-    best /= total
+        highest = tl.max(left, 0)
+        expert = tl.min(tl.where(left == highest, each, padded), 0)
+        bits = tl.where(ranks == rank, highest, bits)
+        chosen = tl.where(ranks == rank, expert, chosen)
+        left = tl.where(each == expert, -1, left)
+    best = bits.to(tl.float32, bitcast=True) / total
     if normalizes:
         best /= tl.sum(best, 0)
     tl.store(shares + token * top_k + ranks, best, ranks < top_k)
-    # ptxas drops that test for NaN, and such a token may then choose padding. Its shares show it.
-    tl.store(choices + token * top_k + ranks, tl.minimum(chosen, experts - 1), ranks < top_k)
+    tl.store(choices + token * top_k + ranks, chosen, ranks < top_k)
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -93,7 +92,7 @@ def _collect(  # type: ignore[no-untyped-def]
     sums = tl.zeros((block,), tl.float32)
     for rank in tl.static_range(top_k):
         pair = token * top_k + rank
-        place = pair if places is None else tl.load(places + pair).to(tl.int64)
+        place = tl.load(places + pair).to(tl.int64)
         values = tl.load(outputs + place * width + channels, channels < width, 0.0).to(tl.float32)
         share = tl.load(shares + pair).to(tl.float32)
         sums += tl.where(tl.load(choices + pair) < experts, share * values, 0.0)
@@ -142,7 +141,7 @@ class TritonMixtureOps:
         return out, bounds, places
 
     def collect(
-        self, outputs: Tensor, places: Tensor | None, choices: Tensor, shares: Tensor, experts: int
+        self, outputs: Tensor, places: Tensor, choices: Tensor, shares: Tensor, experts: int
     ) -> Tensor:
         (tokens, top_k), width = choices.shape, outputs.shape[1]
         out = outputs.new_empty((tokens, width))

@@ -171,11 +171,11 @@ class MixtureOps(Protocol):
         """A row for each pair, sorted by expert; where each expert's start; and each pair's row."""
 
     def collect(
-        self, outputs: Tensor, places: Tensor | None, choices: Tensor, shares: Tensor, experts: int
+        self, outputs: Tensor, places: Tensor, choices: Tensor, shares: Tensor, experts: int
     ) -> Tensor:
         """For each token, the sum of its pairs' rows times their shares.
 
-        Without `places`, rows are in the order of the pairs. Those of no expert may hold anything.
+        The rows of no expert may hold anything.
         """
 
 

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from saliq.kernels.records import CHUNK
 from saliq.schemes.inputs import InputScheme, Int8Inputs, Mxfp4Inputs, Nvfp4Inputs
 
 _INT8, _FP8, _NVFP4, _MXFP4 = map(tl.constexpr, range(4))
@@ -53,24 +52,19 @@ def _steps(peaks: tl.tensor, global_scale: float, KIND: tl.constexpr) -> tl.tens
 def _round(
     x: tl.tensor,
     out: tl.tensor,
-    row_steps: tl.tensor,
     width: int,
-    out_width: int,
     global_scale: float,
     KIND: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
-    """Writes rounded values, or else 8-bit levels and `row_steps`."""
     if OVERLAPS:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
     row = tl.program_id(0).to(tl.int64)
     inputs = tl.program_id(1) * (GROUPS * GROUP) + tl.arange(0, GROUPS * GROUP)
     values = tl.load(x + row * width + inputs, inputs < width, 0.0)
-    if row_steps is not None:
-        values = values.reshape(GROUP // 16, 2, 8).permute(0, 2, 1)
     values = values.reshape(GROUPS, GROUP).to(tl.float32)
     # A maximum passes over NaN, and integer levels could not show it.
     sizes = tl.where(values == values, tl.abs(values), float("inf"))
@@ -82,11 +76,7 @@ def _round(
         levels = _with_mantissa(_clamped(levels, 448.0), 3, 0.015625)
     else:
         levels = _with_mantissa(_clamped(levels, 6.0), 1, 1.0)
-    if row_steps is None:
-        levels *= steps
-    else:
-        tl.store(row_steps + row + tl.arange(0, 1)[:, None], steps)
-    tl.store(out + row * out_width + inputs, levels.reshape(GROUPS * GROUP), inputs < out_width)
+    tl.store(out + row * width + inputs, (levels * steps).reshape(GROUPS * GROUP), inputs < width)
 
 
 @functools.cache
@@ -96,33 +86,16 @@ def _options(device: torch.device) -> dict[str, Any]:
     return {"OVERLAPS": overlaps} | ({"launch_pdl": True} if overlaps else {})
 
 
-def _launch(scheme: InputScheme, x: Tensor, out: Tensor, row_steps: Tensor | None) -> None:
-    width, out_width = x.shape[-1], out.shape[-1]
+def rounded(scheme: InputScheme, x: Tensor) -> Tensor:
+    width, out = x.shape[-1], x.new_empty(x.shape)
     group = scheme.group_width(width)
     groups = 1 if group == width else max(_GROUPED_INPUTS // group, 1)
-    group = triton.next_power_of_2(out_width if group == width else group)
+    group = triton.next_power_of_2(group)
     grid = (x.numel() // width, triton.cdiv(width, groups * group))
     with torch.cuda.device_of(x):
         _round[grid](
-            x.contiguous(), out, row_steps, width, out_width, scheme.global_scale or 1.0,
+            x.contiguous(), out, width, scheme.global_scale or 1.0,
             _KINDS.get(type(scheme), _FP8), groups, group,
             num_warps=min(max(groups * group // 512, 1), 16), **_options(x.device),
         )  # fmt: skip
-
-
-def rounded(scheme: InputScheme, x: Tensor) -> Tensor:
-    _launch(scheme, x, out := x.new_empty(x.shape), None)
     return out
-
-
-def in_bytes(scheme: InputScheme, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's levels, in whole chunks, and its one step.
-
-    In each 16 inputs the two octets are interleaved, which is how a lane's codes lie in a record.
-    """
-    rows, width = x.numel() // x.shape[-1], triton.cdiv(x.shape[-1], CHUNK) * CHUNK
-    levels = x.new_empty(
-        (rows, width), dtype=torch.float8_e4m3fn if scheme.elements else torch.int8
-    )
-    _launch(scheme, x, levels, steps := x.new_empty(rows, dtype=torch.float32))
-    return levels, steps

@@ -56,27 +56,33 @@ class FusedExperts:
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, choices = hidden_states.flatten(0, -2), top_k_index.flatten(0, -2)
-        experts, places = len(self.down), None
+        shares, experts = top_k_weights.flatten(0, -2), len(self.down)
         is_sparse = choices.numel() <= UNSORTED_SHARE * experts
-        outputs = self._in_two_products(x, choices, choices.shape[1]) if is_sparse else None
-        if outputs is None:
-            x, bounds, places = self.mixture.spread(x, choices, experts)
-            outputs = self._in_two_products(x, bounds, 0)
-        if outputs is None:
-            x = self.ops.gate(kernels.grouped_linear(x, self.gate_and_up, bounds), self.activation)
-            outputs = kernels.grouped_linear(x, self.down, bounds)
-        return self.mixture.collect(outputs, places, choices, top_k_weights.flatten(0, -2), experts)
+        if is_sparse and (sums := self._unsorted(x, choices, shares)) is not None:
+            return sums
+        x, bounds, places = self.mixture.spread(x, choices, experts)
+        return self.mixture.collect(self._sorted(x, bounds), places, choices, shares, experts)
 
-    def _in_two_products(self, x: Tensor, routes: Tensor, repeats: int) -> Tensor | None:
-        first, second, pairs = self.gate_and_up.joined, self.down.joined, len(x) * max(repeats, 1)
-        fused = partial(fused_product, rows=pairs, dtype=x.dtype, experts=len(self.down))
-        gated = fused(first, fusion=Fusion(self.activation, repeats))
-        down = fused(second, fusion=Fusion(None, min(repeats, 1), routes_are_settled=True))
+    def _unsorted(self, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor | None:
+        first, second, top_k = self.gate_and_up.joined, self.down.joined, choices.shape[1]
+        fused = partial(fused_product, dtype=x.dtype, experts=len(self.down))
+        gated = fused(first, choices.numel(), fusion=Fusion(self.activation, top_k))
+        down = fused(second, len(x), fusion=Fusion(routes_are_settled=True, summands=top_k))
         if gated is None or down is None:
             return None
         # Here, since the second product reads them without waiting for a kernel just before it.
-        routes = (routes.long() if repeats else routes.int()).contiguous()
-        return down(gated(x, first, routes), second, routes)
+        routes = choices.long().contiguous()
+        return down(gated(x, first, routes), second, routes, shares)
+
+    def _sorted(self, x: Tensor, bounds: Tensor) -> Tensor:
+        first, second = self.gate_and_up.joined, self.down.joined
+        fused = partial(fused_product, rows=len(x), dtype=x.dtype, experts=len(self.down))
+        gated = fused(first, fusion=Fusion(self.activation))
+        down = fused(second, fusion=Fusion(routes_are_settled=True))
+        if gated is not None and down is not None:
+            return down(gated(x, first, bounds), second, bounds)
+        x = self.ops.gate(kernels.grouped_linear(x, self.gate_and_up, bounds), self.activation)
+        return kernels.grouped_linear(x, self.down, bounds)
 
 
 def fuse_mixtures(
