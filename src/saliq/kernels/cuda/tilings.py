@@ -92,6 +92,7 @@ class Mma(NamedTuple):
     strips: int
     warps: int
     stages: int
+    early: int = 4  # stages, at most, that are filled before the inputs exist
 
     @property
     def name(self) -> str:
@@ -107,7 +108,8 @@ class Mma(NamedTuple):
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
         own = {"STRIPS": self.strips, "WARPS": self.warps, "STAGES": self.stages}
-        return _common_macros(spec, self.rows) | own | {"SUMMANDS": spec.summands or 1}
+        own |= {"EARLY": min(self.early, self.stages), "SUMMANDS": spec.summands or 1}
+        return _common_macros(spec, self.rows) | own
 
     def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
         blocks = spec.row_tiles(self.rows) * -(-spec.out_features // (STRIP * self.strips))

@@ -80,10 +80,9 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
 
 
 def _summing(spec: MatmulSpec, chip: Chip) -> Mma | None:
-    """A warp's ring holds all its chunks, if they are few."""
     each = max(min(16 // spec.summands, -(-spec.chunks // 2)), 1)
-    strips = 1 if spec.panels * spec.rows <= chip.processors // 2 else 2
-    tiling = Mma(1, strips, each * spec.summands, 3)
+    strips = 1 if spec.panels * spec.rows <= chip.processors // 4 else 2
+    tiling = Mma(1, strips, each * spec.summands, 2)
     return tiling if tiling.warps <= 16 and _fits(tiling, spec, chip) else None
 
 

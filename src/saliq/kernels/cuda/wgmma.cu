@@ -35,8 +35,8 @@ INLINE void arrive_in(int rank, u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(in_block(rank, barrier)) : "memory");
 }
 
-// Every block of the cluster has then started its barriers.
-INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Every block of the cluster has then started its barriers. A whole warp calls this.
+INLINE void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // Shared memory holds the barriers, every stage's inputs, and every stage's records.
 struct Ring {
@@ -126,13 +126,13 @@ INLINE int fetch_early(const Arguments &a, const Share &share, Ring &ring, const
     do fetch_records(a, ahead, tile, share.first_chunk + ahead.stage);
     while (++ahead.stage < most && !has_passed(ring.inputs_exist()));
     await_inputs();
-    if (ABREAST > 1) await_cluster();
     for (int i = 0; i < ahead.stage; i++, ring.advance()) fetch_inputs(a, share, ring, tile, share.first_chunk + i);
     return ahead.stage;
 }
 
 INLINE void produce(const Arguments &a, u8 *shared, Share share, Ring ring, int lane) {
     share.drop_spare_tiles(a, lane);
+    if (ABREAST > 1) await_cluster();
     for (int index = share.first_tile; index < share.tiles(); index += share.tile_stride) {
         __syncwarp();
         const Tile tile = share.tile(a, index, lane);
