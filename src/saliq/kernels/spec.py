@@ -20,6 +20,17 @@ Multiply = Callable[[Any, KernelWeight, Tensor | None], Tensor]
 Expand = Callable[[KernelWeight, torch.dtype], Tensor]
 
 _exact = ContextVar("exact", default=os.environ.get("SALIQ_EXACT", "") not in ("", "0"))
+_is_chained = ContextVar("is_chained", default=False)
+
+
+@contextmanager
+def chained() -> Iterator[None]:
+    """In this thread, products get the tiles that suit starting while the kernel before runs."""
+    token = _is_chained.set(True)
+    try:
+        yield
+    finally:
+        _is_chained.reset(token)
 
 
 @contextmanager
@@ -78,6 +89,7 @@ class MatmulSpec(NamedTuple):
     exact: bool = False
     inputs: InputScheme | None = None
     fusion: Fusion | None = None
+    is_chained: bool = False
 
     @classmethod
     def of(
@@ -85,7 +97,7 @@ class MatmulSpec(NamedTuple):
     ) -> "MatmulSpec":
         described = weight.tensors[0].device, weight.step_dtype, *weight.description
         inputs = weight.inputs if weight.inputs and input_rounding.is_on() else None
-        return cls(*described, rows, dtype, experts, _exact.get(), inputs)
+        return cls(*described, rows, dtype, experts, _exact.get(), inputs, None, _is_chained.get())
 
     @property
     def bits(self) -> int:

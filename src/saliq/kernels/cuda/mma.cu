@@ -109,16 +109,13 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
     __syncwarp();
 #endif
 
-    const auto first_records = [&](int i) {
+    UNROLLED for (int i = 0; i < STAGES; i++) {
         const int chunk = first_chunk + i * TURN;
         if (chunk < chunks) fetch_records(a, ring + i * STAGE_BYTES, records + chunk * PANEL_BYTES, barriers + 8 * i, lane);
-    };
-    // If the inputs exist already, more EARLY stages would only keep them waiting.
-    UNROLLED for (int i = 0; i < EARLY; i++) first_records(i);
+    }
     await_inputs();
     UNROLLED for (int i = 0; i < STAGES; i++) {
         const int chunk = first_chunk + i * TURN;
-        if (i >= EARLY) first_records(i);
         if (chunk < chunks) fetch_inputs(ring + i * STAGE_BYTES, a, own, chunk, lane);
         close_stage();
     }

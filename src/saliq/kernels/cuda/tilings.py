@@ -92,7 +92,6 @@ class Mma(NamedTuple):
     strips: int
     warps: int
     stages: int
-    early: int = 4  # stages, at most, that are filled before the inputs exist
 
     @property
     def name(self) -> str:
@@ -108,8 +107,7 @@ class Mma(NamedTuple):
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
         own = {"STRIPS": self.strips, "WARPS": self.warps, "STAGES": self.stages}
-        own |= {"EARLY": min(self.early, self.stages), "SUMMANDS": spec.summands or 1}
-        return _common_macros(spec, self.rows) | own
+        return _common_macros(spec, self.rows) | own | {"SUMMANDS": spec.summands or 1}
 
     def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
         blocks = spec.row_tiles(self.rows) * -(-spec.out_features // (STRIP * self.strips))
@@ -169,7 +167,6 @@ class Wgmma(NamedTuple):
     stages: int = 0  # none until `filled`
     takes_bytes: bool = False  # 8-bit inputs, on the 8-bit tensor cores
     abreast: int = 1  # blocks that fetch the same inputs once
-    ahead: int = 1
 
     @property
     def name(self) -> str:
@@ -232,7 +229,6 @@ class Wgmma(NamedTuple):
             "RESIDENT": self.resident,
             "SPLIT": self.split,
             "ABREAST": self.abreast,
-            "AHEAD": self.ahead,
             "CONSUMER_REGISTERS": consumer,
             "PRODUCER_REGISTERS": producer,
         }

@@ -18,10 +18,8 @@ _BYTE_PRODUCTS = {("fp", 8, Fp8Inputs), ("int", 4, Fp8Inputs), ("int", 8, Int8In
 
 # The settings of `Wgmma` worth trying, without the split.
 _FAMILIES = (
-    Wgmma(16, 1, 1, 8, 4),
-    Wgmma(16, 2, 1, 8, 2),
+    Wgmma(16, 1, 1, 4, 5),
     Wgmma(32, 1, 1, 4, 4),
-    Wgmma(32, 2, 1, 4, 2),
     Wgmma(48, 1, 1, 4, 3),
     Wgmma(48, 1, 2, 2, 2),
     Wgmma(64, 1, 2, 2, 2),
@@ -60,19 +58,20 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     rows = next((n for n in (1, 2, 4, 8, 16) if n >= wanted), tallest)
     # Narrow blocks even out the load, but each reads all the inputs.
     load = spec.panels * _busy_row_tiles(spec, rows) / chip.processors
-    strips = 2 if load <= (0.5 if rows > 2 else 4 if spec.experts else 1) else 4
+    is_chained = spec.is_chained and chip.starts_early
+    # Blocks that cannot start early all start together, and small ones shorten the last wave.
+    is_fine = load > 1 and rows <= 4 and not (is_chained or spec.experts)
+    strips = 2 if is_fine or load <= (1 if is_chained and rows <= 2 else 0.5) else 4
     if rows == 32 and spec.fusion and spec.fusion.activation is not None:
         strips = 2  # Four would run out of registers.
     # A warp gets two chunks to four, or fewer if the chip would otherwise have too few warps.
     warps = 2
     while warps < 16 and 4 * warps <= spec.chunks:
-        if 4 * warps >= spec.chunks and warps * load >= strips:
+        if 4 * warps >= spec.chunks and warps * load >= strips and not is_fine:
             break
         warps *= 2
     # A third stage pays where it is filled while the kernel before still runs.
-    stages = 3 if chip.is_hopper and load <= 1 else 2
-    if stages == 3 and rows == 1 and load <= 0.5 and spec.chunks == 4 * warps:
-        stages = 4  # Nothing is then left to fetch.
+    stages = 3 if is_chained and load <= 1 else 2
     tiling = Mma(rows, strips, warps, stages)
     while not _fits(tiling, spec, chip):
         tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
@@ -146,6 +145,8 @@ def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
     waves = -(-blocks // tiling.resident)
     work = rows / 2 if tiling.takes_bytes else rows
     chunk = blocks * (0.0025 * work + panels * (0.049 + 0.0053 * work)) + 0.14 * waves
+    if tiling.takes_bytes and tiling.resident > 1:
+        chunk *= 0.85  # One block multiplies while the other waits at its barrier.
     adding_up = 0.91 + 0.017 * load * panels * rows if tiling.split > 1 else 0
     return chunk * -(-spec.chunks // tiling.split) + 0.81 * waves + adding_up
 
@@ -189,7 +190,10 @@ def best(spec: MatmulSpec, chip: Chip) -> Tiling | None:
         return _mma(spec, chip)
     if chip.is_hopper:
         choices = wgmma_choices(spec, chip)
-        return min(choices, key=lambda tiling: _wgmma_microseconds(tiling, spec, chip))
+        tiling = min(choices, key=lambda tiling: _wgmma_microseconds(tiling, spec, chip))
+        # Long products are bound by the chip's power, of which a shared fetch spares a little.
+        is_long = tiling.split == 1 and tiling.rows >= 192 and spec.row_tiles(tiling.rows) > 2
+        return tiling._replace(abreast=2) if is_long and not spec.experts else tiling
     if chip.capability >= (8, 0):
         return min(tiled_choices(spec, chip), key=lambda t: _tiled_microseconds(t, spec, chip))
     return _mma(spec, chip) if spec.typical_rows <= TURING_ROWS else None

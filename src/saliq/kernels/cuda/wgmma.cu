@@ -213,8 +213,8 @@ INLINE void multiply_tile(const u8 *shared, const Share &share, Ring &ring, int 
             }
             asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
             if (SCALES_SUMS) continue;
-            if (!DRAINS || first + BATCH < SLICES) await_batches<AHEAD>();
-            if (first == (AHEAD - 1) * BATCH && previous) share.release(previous, lane);
+            if (!DRAINS || first + BATCH < SLICES) await_batches<1>();
+            if (first == 0 && previous) share.release(previous, lane);
         }
         if (SCALES_SUMS) {
             await_batches<0>();

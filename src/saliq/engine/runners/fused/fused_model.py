@@ -18,6 +18,7 @@ from saliq.engine.runners.fused.graphs import StateBuffers
 from saliq.engine.runners.fused.passes import Inputs
 from saliq.hf.internals import have_hooks, set_attention
 from saliq.kernels.fused_ops import FusedOps
+from saliq.kernels.spec import chained
 from saliq.layers.experts import PackedExperts
 
 # A function's name, and its arguments: shapes for the tensors.
@@ -60,7 +61,7 @@ class FusedForward:
     def within(self, current: Pass, inputs: Inputs, buffers: StateBuffers | None) -> Tensor:
         size = (-1, 1) if self.layout.has_opaque_states else (1, -1)
         cache = {} if buffers is None else {self.sample[0]: buffers.cache}
-        with current.running():
+        with current.running(), chained():
             outputs = self.fused_model(
                 input_ids=inputs.tokens.view(size),
                 position_ids=inputs.positions.view(size),
