@@ -104,9 +104,9 @@ def expert_cases(scheme, options):
     for is_down, (inputs, outputs) in enumerate(EXPERT_SHAPES):
         copies = copies_of(random_weight(outputs, inputs, scheme, CUDA), EXPERTS)
         for tokens, is_sorted in itertools.product(options.rows, (False, True)):
-            if tokens > 64 and not is_sorted:
+            if not is_sorted and (tokens > 64 or is_down):  # Unsorted, down sums too.
                 continue
-            repeats = 0 if is_sorted else 1 if is_down else CHOSEN
+            repeats = 0 if is_sorted else CHOSEN
             fusion, calls = Fusion(None if is_down else 0, repeats), []
             x = torch.randn(tokens * CHOSEN, inputs, device=CUDA).to(options.dtype)
             for weight in copies * (4 if tokens < 8 else 1):

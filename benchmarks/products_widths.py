@@ -3,6 +3,7 @@
 python benchmarks/products_widths.py --rows 1 16 64 256 2048
 
 The methods are those of products_peers.py and products_cpu.py. Rounding the inputs is included.
+`--humming` times that project's kernels too, each on its own rounding of the same weights.
 """
 
 import argparse
@@ -11,19 +12,53 @@ from functools import partial
 import products
 import products_cpu
 import torch
-from products_peers import block_microseconds
+from products_peers import attempt, block_microseconds, worst_error
 
 from saliq.evaluation.kernel_check import GPU_SCHEMES, INTEGERS, random_weight
 
 CUDA = torch.device("cuda")
+_FP4, _FP8 = {"dtype": "float4e2m1"}, {"dtype": "float8e4m3"}
+# Its settings for weights and for inputs.
+IN_HUMMING = {
+    **{
+        name: ({"dtype": f"uint{bits}", "group_size": 128, "has_zero_point": True}, {})
+        for name, bits in INTEGERS.items()
+    },
+    "nvfp4a16": (
+        _FP4 | {"group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
+        {},
+    ),
+    "mxfp4": (_FP4 | {"group_size": 32, "scale_dtype": "float8e8m0"}, {}),
+    "fp8": (_FP8, _FP8),
+    "w8a8": ({"dtype": "int8"}, {"dtype": "int8"}),
+    "w4afp8": ({"dtype": "int4", "group_size": 128}, _FP8),
+}
+
+
+def humming_products(scheme, weights, dtype):
+    from humming.layer import HummingLayer
+
+    layers = []
+    for weight in weights:
+        shape, settings = weight.codes.shape, map(dict, IN_HUMMING[scheme])
+        layers.append(HummingLayer(*shape, *settings, torch_dtype=dtype).cuda())
+        layers[-1].load_from_unquantized(weight.dequantize().to(dtype))
+        layers[-1].transform()
+    x = torch.randn(16, weights[0].in_features, device=CUDA, dtype=dtype)
+    if not (error := worst_error(layers[:1], weights[:1], [x])) < 0.5:
+        raise ValueError(f"Its relative error is {error:.3g}.")
+    return layers
 
 
 def on_gpu(options):
     shapes, dtype = products.BLOCKS["8B"] * products.COPIES, getattr(torch, options.dtype)
     made, separator = {}, torch.zeros(1, device=CUDA).neg_
-    for scheme in (*INTEGERS, *GPU_SCHEMES):
+    for scheme in options.schemes:
         weights = [random_weight(outputs, inputs, scheme, CUDA) for inputs, outputs in shapes]
         made[scheme] = [products.saliq_product(weight, dtype) for weight in weights]
+        making = partial(humming_products, scheme, weights, dtype)
+        if options.humming and (layers := attempt(making, {}, scheme)):
+            made[f"{scheme}, Humming"] = layers
     made["dense"] = [products.dense_product(weight, dtype) for weight in weights]
     columns = []
     for rows in options.rows:
@@ -49,6 +84,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 16, 256])
     parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="float16")
+    parser.add_argument("--schemes", nargs="+", default=[*INTEGERS, *GPU_SCHEMES], help="on a GPU")
+    parser.add_argument("--humming", action="store_true")
     parser.add_argument("--rest", type=float, default=0.05, help="seconds before each GPU figure")
     parser.add_argument("--megabytes", type=int, default=256, help="of weights to rotate through")
     parser.add_argument("--seconds", type=float, default=0.1, help="for each figure")

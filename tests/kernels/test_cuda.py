@@ -22,6 +22,7 @@ TILINGS = [
     Tiled(48, 4, stages=2),
     Tiled(128, 2, split=2, stages=3),
     Wgmma(16, 1, 1, 8, 4, stages=2),
+    Wgmma(16, 1, 1, 2, 6, split=4, stages=3),
     Wgmma(32, 2, 1, 4, 2, split=3, stages=2),
     Wgmma(48, 1, 1, 4, 3, split=4, stages=2),
     Wgmma(64, 1, 2, 2, 2, split=4, stages=3),

@@ -18,7 +18,8 @@ _BYTE_PRODUCTS = {("fp", 8, Fp8Inputs), ("int", 4, Fp8Inputs), ("int", 8, Int8In
 
 # The settings of `Wgmma` worth trying, without the split.
 _FAMILIES = (
-    Wgmma(16, 1, 1, 4, 5),
+    Wgmma(16, 1, 1, 2, 6),  # Short of registers, it waits for each product. Other blocks fill in.
+    Wgmma(16, 1, 1, 8, 4),
     Wgmma(32, 1, 1, 4, 4),
     Wgmma(48, 1, 1, 4, 3),
     Wgmma(48, 1, 2, 2, 2),
@@ -70,10 +71,13 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
         if 4 * warps >= spec.chunks and warps * load >= strips and not is_fine:
             break
         warps *= 2
-    # A third stage pays where it is filled while the kernel before still runs.
-    stages = 3 if is_chained and load <= 1 else 2
-    tiling = Mma(rows, strips, warps, stages)
-    while not _fits(tiling, spec, chip):
+    # More stages pay where they are filled while the kernel before still runs.
+    tiling = Mma(rows, strips, warps, 3 if is_chained and load <= 1 else 2)
+    deeper, together = tiling._replace(stages=4), math.ceil(4 * load / strips)
+    # Half of the shared memory is for the kernels before and after.
+    if tiling.stages == 3 and spec.chunks >= 4 * warps and _fits(deeper, spec, chip, 2 * together):
+        return deeper
+    while not _fits(tiling, spec, chip, 2 if is_fine else 1):
         tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
     return tiling
 
@@ -96,17 +100,16 @@ def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
 
 
 def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
-    """An estimate for the busiest multiprocessor, fitted to timings on an H100.
-
-    A product that starts early gets whichever multiprocessors have room, and not an even share of
-    each. So tilings with few small blocks are slower in a model than alone: fit to whole models.
-    """
+    """An estimate for the busiest multiprocessor, fitted to timings on an H100."""
     rows, panels, is_split = tiling.rows, tiling.teams * tiling.panels, tiling.split > 1
     # A cluster lies within one group of multiprocessors, so large clusters leave some idle.
     processors = chip.processors * 7 // 8 if tiling.split > 2 else chip.processors
     tiles = _busy_row_tiles(spec, rows) * -(-spec.panels // panels)
     blocks = -(-tiles * tiling.split // processors)
     waves = -(-blocks // tiling.resident)
+    if spec.is_chained and blocks > 1 and not spec.experts:
+        # Blocks that start early fill the multiprocessors that have room first.
+        blocks = waves * tiling.resident
     work, chunks = rows / 2 if tiling.takes_bytes else rows, -(-spec.chunks // tiling.split)
     throughput = blocks * (panels * (0.121 + 0.00143 * work) + 0.0008 * work)
     latency = waves * tiling.panels * (0.395 + 0.00092 * work)
@@ -125,6 +128,7 @@ def wgmma_choices(spec: MatmulSpec, chip: Chip) -> list[Wgmma]:
         family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _FAMILIES
         if family.panels == 1 or not has_byte_groups
+        if family.resident <= 4 or not (spec.is_chained or spec.experts or spec.span < CHUNK)
         if min(rows // 4, 64) <= family.rows < (4 if spec.experts else 2) * max(rows, 16)
         for split in _SPLITS
         if split == 1 or 2 * split <= spec.chunks
@@ -132,8 +136,8 @@ def wgmma_choices(spec: MatmulSpec, chip: Chip) -> list[Wgmma]:
     return [t for t in tilings if _fits(t, spec, chip)]
 
 
-def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip) -> bool:
-    return tiling.launch(spec, chip).shared_bytes <= chip.shared_bytes
+def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip, together: int = 1) -> bool:
+    return tiling.launch(spec, chip).shared_bytes <= chip.bytes_for_each(together)
 
 
 def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
@@ -160,9 +164,7 @@ def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
         if split == 1 or 2 * split <= spec.chunks
         if split == 1 or split * family.tiles(spec) <= _MOST_SPLIT_BLOCKS * chip.processors
     )
-    return [
-        t for t in tilings if t.launch(spec, chip).shared_bytes <= chip.bytes_for_each(t.resident)
-    ]
+    return [t for t in tilings if _fits(t, spec, chip, t.resident)]
 
 
 def suits_bytes(spec: MatmulSpec, chip: Chip) -> bool:
