@@ -49,11 +49,13 @@ def through_fused_layers(encoder: Any, hidden: Tensor, depth: int) -> Tensor:
     for layer in layers:
         attention, mlp = layer.self_attn, layer.mlp
         first = _rounded(attention.q_proj, hidden, addend, layer.layer_norm1)
-        heads = (
+        queries, keys, values = (
             _product(linear, first).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
             for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
-        mixed = functional.scaled_dot_product_attention(*heads, scale=attention.scale)
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, scale=attention.scale
+        )
         attended = attention.out_proj(mixed.transpose(1, 2).flatten(2))
         second = _rounded(mlp.fc1, first.values, attended, layer.layer_norm2)
         hidden, wide = second.values, _product(mlp.fc1, second)
