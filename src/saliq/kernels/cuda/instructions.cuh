@@ -51,13 +51,22 @@ INLINE void expect_bytes(u32 barrier, int bytes) {
 }
 
 // What `is_read_once` leaves the L2 cache first, and so displaces nothing that is needed again.
-INLINE void copy_in_bulk(u32 target, const u8 *source, int bytes, u32 barrier, bool is_read_once) {
+INLINE u64 cache_policy(bool is_read_once) {
     u64 policy;
     if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+INLINE void copy_in_bulk(u32 target, const u8 *source, int bytes, u32 barrier, u64 policy) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
                  "[%0], [%1], %2, [%3], %4;"
                  :: "r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy) : "memory");
+}
+
+INLINE void prefetch_in_bulk(const u8 *source, int bytes, u64 policy) {
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                 :: "l"(source), "r"(bytes), "l"(policy) : "memory");
 }
 #endif
 

@@ -29,12 +29,19 @@ INLINE u64 source_offset(const Arguments &a, int byte, int size) {
 }
 
 #if __CUDA_ARCH__ >= 900
+// Few experts have more than one tile of rows.
+INLINE u64 records_policy(const Arguments &a) { return cache_policy(ROUTING != DENSE || a.row_tiles == 1); }
+
 template <int SIZE> INLINE void copy_records(const Arguments &a, u32 target, const u8 *records, u32 barrier) {
     constexpr int PIECE = GATE ? SIZE / 2 : SIZE;
-    // Few experts have more than one tile.
-    const bool is_read_once = ROUTING != DENSE || a.row_tiles == 1;
     UNROLLED for (int byte = 0; byte < SIZE; byte += PIECE)
-        copy_in_bulk(target + byte, records + source_offset(a, byte, SIZE), PIECE, barrier, is_read_once);
+        copy_in_bulk(target + byte, records + source_offset(a, byte, SIZE), PIECE, barrier, records_policy(a));
+}
+
+INLINE void prefetch_panel(const Arguments &a, const u8 *records) {
+    constexpr int PIECE = GATE ? PANEL_BYTES / 2 : PANEL_BYTES;
+    UNROLLED for (int byte = 0; byte < PANEL_BYTES; byte += PIECE)
+        prefetch_in_bulk(records + source_offset(a, byte, PANEL_BYTES), PIECE, records_policy(a));
 }
 #endif
 

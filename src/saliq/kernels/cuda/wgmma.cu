@@ -380,6 +380,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) saliq_wgmma(cons
     const Share share(a);
     if (threadIdx.x == 32) asm volatile("prefetch.tensormap [%0];" :: "l"(a.tensor_map) : "memory");
     if (ROUTING == DENSE) let_next_kernel_start();
+    // The first records are on their way while the barriers start. More would delay the inputs.
+    if (ROUTING == DENSE && warp == CONSUMER_WARPS && lane < TILE_PANELS)
+        prefetch_panel(a, share.tile(a, share.first_tile, lane).records(a, lane) + share.first_chunk * PANEL_BYTES);
     start_barriers(share, ring);
     if (ROUTING != DENSE) await_routes(a);
     if (warp < CONSUMER_WARPS) {
