@@ -156,7 +156,8 @@ typedef int4 ByteSums;
 #endif
 
 INLINE void accumulate_bytes(ByteSums &sums, const u32 (&w)[4], const u32 *x) {
-    asm("mma.sync.aligned.m16n8k32.row.col." BYTE_PRODUCT " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k32.row.col." BYTE_PRODUCT
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : BYTE_SUM(sums.x), BYTE_SUM(sums.y), BYTE_SUM(sums.z), BYTE_SUM(sums.w)
         : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(x[0]), "r"(x[1]));
 }

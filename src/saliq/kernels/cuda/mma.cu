@@ -111,7 +111,8 @@ extern "C" __global__ void BOUNDS saliq_mma(const __grid_constant__ Arguments a)
 
     UNROLLED for (int i = 0; i < STAGES; i++) {
         const int chunk = first_chunk + i * TURN;
-        if (chunk < chunks) fetch_records(a, ring + i * STAGE_BYTES, records + chunk * PANEL_BYTES, barriers + 8 * i, lane);
+        if (chunk < chunks)
+            fetch_records(a, ring + i * STAGE_BYTES, records + chunk * PANEL_BYTES, barriers + 8 * i, lane);
     }
     await_inputs();
     UNROLLED for (int i = 0; i < STAGES; i++) {

@@ -105,7 +105,8 @@ INLINE void multiply_stage(const u8 *stage, int first_strip, int half, int lane,
         UNROLLED for (int f = 0; f < FRAGMENTS; f += 2) {
             u32 x[4];
             load_matrices(inputs + 8 * f * ROW_BYTES + slice * 32, x);
-            UNROLLED for (int i = 0; i < 2 * STRIPS; i++) accumulate(sums[i / 2][f + i % 2], weights[i / 2], x + i % 2 * 2);
+            UNROLLED for (int i = 0; i < 2 * STRIPS; i++)
+                accumulate(sums[i / 2][f + i % 2], weights[i / 2], x + i % 2 * 2);
         }
         if (slice == 0) meanwhile();
     }

@@ -16,9 +16,12 @@ TURING_ROWS = 128
 # The levels and inputs that meet on the 8-bit tensor cores.
 _BYTE_PRODUCTS = {("fp", 8, Fp8Inputs), ("int", 4, Fp8Inputs), ("int", 8, Int8Inputs)}
 
+# Short of registers, it waits for each product while other blocks fill in. That pays only if blocks
+# are spread evenly, as they are when all start at once.
+_CROWDED = Wgmma(16, 1, 1, 2, 6)
 # The settings of `Wgmma` worth trying, without the split.
 _FAMILIES = (
-    Wgmma(16, 1, 1, 2, 6),  # Short of registers, it waits for each product. Other blocks fill in.
+    _CROWDED,
     Wgmma(16, 1, 1, 8, 4),
     Wgmma(32, 1, 1, 4, 4),
     Wgmma(48, 1, 1, 4, 3),
@@ -61,14 +64,14 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     load = spec.panels * _busy_row_tiles(spec, rows) / chip.processors
     is_chained = spec.is_chained and chip.starts_early
     # Blocks that cannot start early all start together, and small ones shorten the last wave.
-    is_fine = load > 1 and rows <= 4 and not (is_chained or spec.experts)
-    strips = 2 if is_fine or load <= (1 if is_chained and rows <= 2 else 0.5) else 4
+    has_waves = load > 1 and rows <= 4 and not (is_chained or spec.experts)
+    strips = 2 if has_waves or load <= (1 if is_chained and rows <= 2 else 0.5) else 4
     if rows == 32 and spec.fusion and spec.fusion.activation is not None:
         strips = 2  # Four would run out of registers.
     # A warp gets two chunks to four, or fewer if the chip would otherwise have too few warps.
     warps = 2
     while warps < 16 and 4 * warps <= spec.chunks:
-        if 4 * warps >= spec.chunks and warps * load >= strips and not is_fine:
+        if 4 * warps >= spec.chunks and warps * load >= strips and not has_waves:
             break
         warps *= 2
     # More stages pay where they are filled while the kernel before still runs.
@@ -77,15 +80,15 @@ def _mma(spec: MatmulSpec, chip: Chip) -> Mma:
     # Half of the shared memory is for the kernels before and after.
     if tiling.stages == 3 and spec.chunks >= 4 * warps and _fits(deeper, spec, chip, 2 * together):
         return deeper
-    while not _fits(tiling, spec, chip, 2 if is_fine else 1):
+    while not _fits(tiling, spec, chip, 2 if has_waves else 1):
         tiling = tiling._replace(warps=tiling.warps // (1 if tiling.stages > 2 else 2), stages=2)
     return tiling
 
 
 def _summing(spec: MatmulSpec, chip: Chip) -> Mma | None:
-    each = max(min(16 // spec.summands, -(-spec.chunks // 2)), 1)
+    warps_each = max(min(16 // spec.summands, -(-spec.chunks // 2)), 1)
     strips = 1 if spec.panels * spec.rows <= chip.processors // 4 else 2
-    tiling = Mma(1, strips, each * spec.summands, 2)
+    tiling = Mma(1, strips, warps_each * spec.summands, 2)
     return tiling if tiling.warps <= 16 and _fits(tiling, spec, chip) else None
 
 
@@ -128,7 +131,7 @@ def wgmma_choices(spec: MatmulSpec, chip: Chip) -> list[Wgmma]:
         family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _FAMILIES
         if family.panels == 1 or not has_byte_groups
-        if family.resident <= 4 or not (spec.is_chained or spec.experts or spec.span < CHUNK)
+        if family != _CROWDED or not (spec.is_chained or spec.experts or spec.span < CHUNK)
         if min(rows // 4, 64) <= family.rows < (4 if spec.experts else 2) * max(rows, 16)
         for split in _SPLITS
         if split == 1 or 2 * split <= spec.chunks

@@ -162,7 +162,8 @@ template <int HEIGHT, int KEEP> INLINE void accumulate(WGMMA_SUM (&sums)[HEIGHT 
 
 // Keeps the compiler from moving other uses of the sums among the asynchronous ones.
 template <int COUNT> INLINE void pin(WGMMA_SUM (&sums)[PANELS][COUNT]) {
-    UNROLLED for (int i = 0; i < PANELS * COUNT; i++) asm volatile("" : WGMMA_OPERAND(sums[i / COUNT][i % COUNT]) :: "memory");
+    UNROLLED for (int i = 0; i < PANELS * COUNT; i++)
+        asm volatile("" : WGMMA_OPERAND(sums[i / COUNT][i % COUNT]) :: "memory");
 }
 
 template <int PENDING> INLINE void await_batches() {
@@ -322,7 +323,8 @@ INLINE void add_up_tile(const Arguments &a, u8 *shared, const Share &share, cons
         const float4 sum = fragment_of(sums, i / FRAGMENTS, i % FRAGMENTS);
         if (owner == share.rank) *place = sum;  // This thread will read it back.
         else
-            asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+            asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 "
+                         "[%0], {%2, %3, %4, %5}, [%1];"
                          :: "r"(in_block(block, shared_address(place))), "r"(in_block(block, ring.inbox_filled())),
                             "f"(sum.x), "f"(sum.y), "f"(sum.z), "f"(sum.w) : "memory");
     }
@@ -335,7 +337,8 @@ INLINE void add_up_tile(const Arguments &a, u8 *shared, const Share &share, cons
             if (f + SPLIT <= FRAGMENTS || skipped + f < FRAGMENTS)
                 totals[f / SPLIT] = total_of(inbox + (first + skipped + f - share.rank) * 32, SPLIT, 32);
         UNROLLED for (int f = 0; f < FRAGMENTS; f += SPLIT)
-            if (f + SPLIT <= FRAGMENTS || skipped + f < FRAGMENTS) writer.write_anywhere(skipped + f, totals[f / SPLIT]);
+            if (f + SPLIT <= FRAGMENTS || skipped + f < FRAGMENTS)
+                writer.write_anywhere(skipped + f, totals[f / SPLIT]);
     }
 }
 
