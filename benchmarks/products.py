@@ -40,6 +40,10 @@ def saliq_product(weight, dtype):
     return partial(kernels.linear, weight=kernels.prepare(weight, weight.codes.device))
 
 
+def chained_product(weight, dtype):
+    return kernels.chained()(saliq_product(weight, dtype))
+
+
 def dense_product(weight, dtype):
     return partial(torch.nn.functional.linear, weight=weight.dequantize().to(dtype))
 
@@ -115,7 +119,7 @@ def main(arguments=None):
     separator = torch.zeros(1, device="cuda").neg_
     timers = {}
     for label, make, kind, between in (
-        ("saliq", saliq_product, dtype, None),
+        ("saliq", chained_product, dtype, None),
         (f"cuBLAS {options.dtype}", dense_product, dtype, None),
         ("torch int4, bfloat16", torch_int4_product, torch.bfloat16, None),
         ("saliq, separated", saliq_product, dtype, separator),

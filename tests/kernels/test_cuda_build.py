@@ -7,15 +7,17 @@ import re
 import pytest
 import torch
 
+from saliq import kernels
 from saliq.core.cuda import compiler
 from saliq.core.errors import VariantError
 from saliq.kernels.cuda import building, rounding, tuning
 from saliq.kernels.cuda.tilings import Chip, Wgmma
 from saliq.kernels.records import LAYOUTS
 from saliq.kernels.spec import Fusion, MatmulSpec
+from saliq.kernels.weight import prepare_records
 from saliq.schemes.inputs import Fp8Inputs, Int8Inputs
 
-from .reference import BFLOAT, HALF
+from .reference import BFLOAT, HALF, random_weight
 
 CHIPS = {
     "T4": Chip((7, 5), 40, 65536),
@@ -93,6 +95,7 @@ def test_registers_hold_everything(cache, name):
     shapes = itertools.product([1, 16, 32, 64, 2048], [6144, 28672])
     specs = [spec_of(rows, outputs, dtype=dtype) for rows, outputs in shapes]
     specs[1::2] = [spec._replace(fusion=Fusion(activation=0)) for spec in specs[1::2]]
+    specs += [spec._replace(is_chained=True) for spec in specs]
     for tiling, spec in {tuning.best(spec, chip): spec for spec in specs}.items():
         if tiling is None:
             continue
@@ -145,3 +148,23 @@ def test_the_cache_is_used_and_repaired(cache):
 def test_a_cache_that_cannot_be_written_is_done_without(cache):
     cache.write_text("a file in the folder's place")
     assert built(spec_of(1), CHIPS["A100"]).startswith(b"\x7fELF")
+
+
+def test_tiles_are_for_an_early_start_only_where_that_is_asked_and_possible():
+    weight = prepare_records(random_weight(64, 128, 128))
+    with kernels.chained():
+        assert MatmulSpec.of(weight, 1, HALF).is_chained
+    assert not MatmulSpec.of(weight, 1, HALF).is_chained
+    for name, chip in CHIPS.items():
+        alone, chained = (tuning.best(spec_of(1)._replace(is_chained=c), chip) for c in (0, 1))
+        assert (chained.stages > alone.stages) == (name in ("H100", "B200", "RTX-5090"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [256, 1024, 2048])
+def test_experts_tiles_of_several_heights_do_not_wait_on_themselves(cache, tokens):
+    spec = spec_of(8 * tokens, 1536, 2048, dtype=BFLOAT, experts=128)._replace(fusion=Fusion(0))
+    macros = tuning.best(spec, CHIPS["H100"]).macros(spec)
+    source = building.source_of("wgmma", macros)
+    _, log = compiler.compile_source(source, "sm_90a", "--ptxas-options=-v")
+    assert "," in macros["HEIGHTS"] and "serialized" not in log

@@ -81,6 +81,8 @@ INLINE void multiply_stage(const u8 *stage, int lane, float4 (&totals)[STRIPS][F
 #if (__CUDA_ARCH__ >= 1000 && WARPS == 16) || ROWS == 32
 // Left to itself, the compiler spills registers to fit more blocks than shared memory has room for.
 #define BOUNDS __launch_bounds__(32 * WARPS, 1)
+#elif __CUDA_ARCH__ >= 1000 && ROWS <= 8
+#define BOUNDS __launch_bounds__(32 * WARPS, 24 / WARPS)
 #else
 #define BOUNDS __launch_bounds__(32 * WARPS)
 #endif

@@ -17,8 +17,8 @@ from saliq.engine.runners.fused.attention import Pass, current_pass
 from saliq.engine.runners.fused.graphs import StateBuffers
 from saliq.engine.runners.fused.passes import Inputs
 from saliq.hf.internals import have_hooks, set_attention
+from saliq.kernels import chained
 from saliq.kernels.fused_ops import FusedOps
-from saliq.kernels.spec import chained
 from saliq.layers.experts import PackedExperts
 
 # A function's name, and its arguments: shapes for the tensors.
