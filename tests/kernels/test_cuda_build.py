@@ -68,14 +68,16 @@ def test_the_kernels_compile(cache, name):
     assert len(list(cache.iterdir())) == len(specs)
 
 
+@pytest.mark.parametrize("is_chained", [False, True])
 @pytest.mark.parametrize("name", CHIPS)
-def test_every_choice_fits_the_chip(name):
+def test_every_choice_fits_the_chip(name, is_chained):
     chip = CHIPS[name]
     sizes = [(3, 96), (576, 1536), (4096, 14336), (28672, 4096), (152064, 8192)]
     counts = [1, 2, 5, 9, 17, 33, 64, 100, 256, 700, 40000]
     kinds = [(128, "uint4-float16"), (32, "uint2-float16"), (16, "fp8-float32")]
     for rows, size, (width, kind), experts in itertools.product(counts, sizes, kinds, [0, 128]):
         spec = spec_of(rows, *size, width, experts=experts, kind=kind)
+        spec = spec._replace(is_chained=is_chained)
         if (tiling := tuning.best(spec, chip)) is None:
             assert name == "T4" and spec.typical_rows > tuning.TURING_ROWS
             continue

@@ -99,7 +99,7 @@ def _busy_row_tiles(spec: MatmulSpec, height: int) -> int:
     mean = spec.rows / spec.experts
     shares = NormalDist(mean, (mean + (mean / 5) ** 2) ** 0.5)
     tops = range(0, round(mean + 4 * shares.stdev), height)
-    return round(spec.experts * sum(1 - shares.cdf(top + 0.5) for top in tops))
+    return max(round(spec.experts * sum(1 - shares.cdf(top + 0.5) for top in tops)), 1)
 
 
 def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
