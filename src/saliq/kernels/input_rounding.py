@@ -9,6 +9,7 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from saliq.core.context import setting
 from saliq.core.errors import first_line
 from saliq.core.torch_compat import is_observed
 from saliq.schemes.inputs import InputScheme, Int8Inputs
@@ -24,11 +25,8 @@ _is_on = ContextVar("rounds_inputs", default=True)
 @contextmanager
 def switched_off() -> Iterator[None]:
     """In this thread. Rounding magnifies the slightest difference between two ways to one sum."""
-    token = _is_on.set(False)
-    try:
+    with setting(_is_on, False):
         yield
-    finally:
-        _is_on.reset(token)
 
 
 def is_on() -> bool:

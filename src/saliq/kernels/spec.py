@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from saliq.core.context import setting
 from saliq.kernels import input_rounding, layouts, records
 from saliq.kernels.weight import KernelWeight, bits_of
 from saliq.schemes.inputs import InputScheme
@@ -26,21 +27,15 @@ _is_chained = ContextVar("is_chained", default=False)
 @contextmanager
 def chained() -> Iterator[None]:
     """In this thread, products get the tiles that suit starting while the kernel before runs."""
-    token = _is_chained.set(True)
-    try:
+    with setting(_is_chained, True):
         yield
-    finally:
-        _is_chained.reset(token)
 
 
 @contextmanager
 def exact() -> Iterator[None]:
     """In this thread, keep CPU kernels from rounding activations to 8 bits."""
-    token = _exact.set(True)
-    try:
+    with setting(_exact, True):
         yield
-    finally:
-        _exact.reset(token)
 
 
 def is_exact() -> bool:

@@ -15,7 +15,7 @@ from saliq.layers.linear import PackedLinear
 from saliq.schemes.inputs import Int8Inputs
 from saliq.schemes.weight import QuantizedWeight
 from saliq.vision.int8 import Int8Linear
-from saliq.vision.vila.tower import Tower
+from saliq.vision.vila.tower import Tower, through_modules
 
 _ZERO_POINT = 128
 # By transformers' names, their places in `ACTIVATIONS`.
@@ -42,9 +42,7 @@ def through_fused_layers(encoder: Any, hidden: Tensor, depth: int) -> Tensor:
     """The kernel that rounds a product's inputs also does the sum, norm or activation before it."""
     layers, addend = encoder.layers[:depth], None
     if not all(_is_fusable(layer, hidden) for layer in layers):
-        for layer in layers:
-            hidden = layer(hidden, None)
-        return hidden
+        return through_modules(encoder, hidden, depth)
     activation = _FUSED_ACTIVATIONS.get(encoder.config.hidden_act)
     for layer in layers:
         attention, mlp = layer.self_attn, layer.mlp

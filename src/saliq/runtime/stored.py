@@ -135,9 +135,8 @@ class Packing(Edit):
             stored_name, device = self._stored_names[name], self._device_of(layer)
             is_plain = type(layer) is PackedLinear and layer.out_features % PANEL == 0
             if is_plain and device.type in GROUPED_DEVICES and offload.store(name) is None:
-                types = (info.dtype for info in self._source.parts(stored_name).values())
                 size = layer.out_features, layer.in_features
-                alike[size, device, self._source.schemes[stored_name], *types].append(name)
+                alike[size, device, self._source.schemes[stored_name]].append(name)
             else:
                 yield [name]
         for (size, *_), names in alike.items():

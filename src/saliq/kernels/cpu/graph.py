@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from saliq.core.context import setting
 from saliq.core.torch_compat import tree_leaves, version_of
 
 # A graph holds every intermediate result.
@@ -45,12 +46,8 @@ class CpuGraph(TorchFunctionMode):
         self.calls: list[Callable[[], Any]] = []
         self._made: list[Tensor] = []
         self._bytes, self._is_whole = 0, True
-        token = _recording.set(self)
-        try:
-            with self:
-                self.result = work()
-        finally:
-            _recording.reset(token)
+        with setting(_recording, self), self:
+            self.result = work()
 
     def replay(self) -> Tensor:
         for operation in self.calls:

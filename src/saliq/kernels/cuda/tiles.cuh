@@ -57,8 +57,6 @@ struct alignas(16) Tile {
     Rows own;
     int panel;
 
-    Tile() = default;
-
     INLINE Tile(const Arguments &a, int index, int row_tiles, int tile_panels, int lane) {
         constexpr int BAND = 16;
         const int panel_tiles = divide_up(a.out_features, tile_panels * PANEL);

@@ -111,7 +111,7 @@ class Mma(NamedTuple):
 
     def launch(self, spec: MatmulSpec, chip: Chip) -> Launch:
         blocks = spec.row_tiles(self.rows) * -(-spec.out_features // (STRIP * self.strips))
-        stage = self.strips * _record_bytes(spec) + self.rows * (2 * CHUNK + _ROW_PADDING)
+        stage = self.strips * _record_bytes(spec) + self.rows * (_input_bytes(False) + _ROW_PADDING)
         return Launch(blocks, 32 * self.warps, self.warps * self.stages * (stage + _MBARRIER_BYTES))
 
 
@@ -182,9 +182,13 @@ class Wgmma(NamedTuple):
         """With fewer at the start, consumers would wait forever for the producer's."""
         return self._registers[0]
 
+    def has_byte_groups(self, spec: MatmulSpec) -> bool:
+        """Whether 8-bit levels meet several steps for each output."""
+        return self.takes_bytes and spec.group_width < spec.in_features
+
     def _heights(self, spec: MatmulSpec) -> list[int]:
         """The rows that a tile may compute. Each lengthens the build."""
-        if not spec.experts or (self.takes_bytes and spec.group_width < spec.in_features):
+        if not spec.experts or self.has_byte_groups(spec):
             return [self.rows]
         step = 8 if self.rows <= 32 else 16
         lower = (self.rows - step * count for count in range(4))
@@ -218,14 +222,13 @@ class Wgmma(NamedTuple):
 
     def macros(self, spec: MatmulSpec) -> dict[str, int | str]:
         scales_sums = self.rows <= 32 and spec.span == CHUNK
-        has_byte_groups = self.takes_bytes and spec.group_width < spec.in_features
         _, consumer, producer = self._registers
         own = {
             "TEAMS": self.teams,
             "PANELS": self.panels,
             "BATCH": self.batch if scales_sums else min(self.batch, 4),
             "SCALES_SUMS": int(scales_sums),
-            "RESCALES": int(has_byte_groups and not scales_sums),
+            "RESCALES": int(self.has_byte_groups(spec) and not scales_sums),
             "RESIDENT": self.resident,
             "SPLIT": self.split,
             "ABREAST": self.abreast,

@@ -125,18 +125,17 @@ def _wgmma_microseconds(tiling: Wgmma, spec: MatmulSpec, chip: Chip) -> float:
 
 
 def wgmma_choices(spec: MatmulSpec, chip: Chip) -> list[Wgmma]:
-    takes_bytes = suits_bytes(spec, chip)
-    rows, has_byte_groups = spec.typical_rows, takes_bytes and spec.group_width < spec.in_features
+    rows, takes_bytes = spec.typical_rows, suits_bytes(spec, chip)
     tilings = (
         family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _FAMILIES
-        if family.panels == 1 or not has_byte_groups
         if family != _CROWDED or not (spec.is_chained or spec.experts or spec.span < CHUNK)
         if min(rows // 4, 64) <= family.rows < (4 if spec.experts else 2) * max(rows, 16)
         for split in _SPLITS
         if split == 1 or 2 * split <= spec.chunks
     )
-    return [t for t in tilings if _fits(t, spec, chip)]
+    buildable = (t for t in tilings if t.panels == 1 or not t.has_byte_groups(spec))
+    return [t for t in buildable if _fits(t, spec, chip)]
 
 
 def _fits(tiling: Tiling, spec: MatmulSpec, chip: Chip, together: int = 1) -> bool:
@@ -159,8 +158,9 @@ def _tiled_microseconds(tiling: Tiled, spec: MatmulSpec, chip: Chip) -> float:
 
 
 def tiled_choices(spec: MatmulSpec, chip: Chip) -> list[Tiled]:
+    takes_bytes = suits_bytes(spec, chip)
     tilings = (
-        family._replace(split=split, takes_bytes=suits_bytes(spec, chip)).filled(spec, chip)
+        family._replace(split=split, takes_bytes=takes_bytes).filled(spec, chip)
         for family in _TILED
         if min(spec.typical_rows // 2, 48) <= family.rows < 4 * max(spec.typical_rows, 8)
         for split in _SPLITS

@@ -48,9 +48,13 @@ class Tower(nn.Module):
         return torch.cat(parts)
 
     def through_layers(self, hidden: Tensor, depth: int) -> Tensor:
-        for layer in self.vision_model.encoder.layers[:depth]:
-            hidden = layer(hidden, None)
-        return hidden
+        return through_modules(self.vision_model.encoder, hidden, depth)
+
+
+def through_modules(encoder: Any, hidden: Tensor, depth: int) -> Tensor:
+    for layer in encoder.layers[:depth]:
+        hidden = layer(hidden, None)
+    return hidden
 
 
 def _is_int8(entry: Any, folder: Path) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from saliq.core.context import setting
 from saliq.engine.cache.layout import KVLayout
 from saliq.engine.runners.fused.checks import UnsuitedError
 from saliq.engine.runners.fused.latent import attend_to_latents
@@ -39,11 +40,8 @@ class Pass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
+        with setting(_current, self):
             yield
-        finally:
-            _current.reset(token)
 
 
 def current_pass() -> Pass:

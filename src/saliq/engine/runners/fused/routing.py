@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from saliq.core.context import setting
 from saliq.engine.runners.capabilities import logits_agree
 from saliq.engine.runners.fused.checks import UnsuitedError
 from saliq.hf.experts import is_experts
@@ -135,11 +136,9 @@ def _rerouted(
 
     for parent, name, experts in places:
         parent._modules[name] = with_forward(experts, partial(forward, experts))
-    token = _is_watched.set(True)
     try:
-        with watch:
+        with setting(_is_watched, True), watch:
             yield
     finally:
-        _is_watched.reset(token)
         for parent, name, experts in places:
             parent._modules[name] = experts
